@@ -1,0 +1,24 @@
+import { defineConfig } from "vitest/config";
+
+const conditions = ["varve-source", "node"];
+
+export default defineConfig({
+  resolve: { conditions },
+  ssr: { resolve: { conditions } },
+  test: {
+    // Generous on purpose: no test measures speed, and CI shares two cores with emulated guests.
+    testTimeout: 120_000,
+    hookTimeout: 300_000,
+    projects: [
+      {
+        extends: true,
+        test: {
+          name: "unit",
+          include: ["{packages/*/test,fuzz,scripts}/**/*.test.ts"],
+          exclude: ["**/*.{e2e,lab}.test.ts"],
+        },
+      },
+      { extends: true, test: { name: "e2e", include: ["{packages/*/test,test}/**/*.e2e.test.ts"] } },
+    ],
+  },
+});

@@ -1,0 +1,108 @@
+import { randomUUID } from "node:crypto";
+import { resolve } from "node:path";
+import { Link } from "./control/link.ts";
+import type {
+  Attachment,
+  AttachRequest,
+  DaemonOptions,
+  LayerReplacement,
+  Snapshot,
+  Statistics,
+  WarmRequest,
+} from "./devices.ts";
+
+/**
+ * The client of one directory's block daemon. While a client is open it starts a dead daemon again; calls wait for that,
+ * and take effect once. Failures are `DeviceError`s.
+ */
+export class BlockDaemon implements AsyncDisposable {
+  readonly #link: Link;
+
+  private constructor(link: Link) {
+    this.#link = link;
+  }
+
+  /** Connects to the directory's daemon, or starts one that outlives this process. */
+  static async start(options: DaemonOptions): Promise<BlockDaemon> {
+    return new BlockDaemon(await Link.open({ ...options, directory: resolve(options.directory) }));
+  }
+
+  attach(request: AttachRequest): Promise<Attachment> {
+    return this.#link.call("attach", { ...request, id: randomUUID() });
+  }
+
+  /** Fails with `DEVICE_BUSY` while a process has the device open. The upper's directory stays, unsynced. */
+  detach(id: string): Promise<void> {
+    return this.#link.call("detach", { id });
+  }
+
+  list(): Promise<Attachment[]> {
+    return this.#link.call("list", {});
+  }
+
+  /**
+   * Seals what was written so far into a layer at `path`, on the upper's file system, and restacks while I/O runs. It
+   * returns before any sync: the next `flush` makes the layer durable.
+   */
+  snapshot(id: string, options: { readonly path: string }): Promise<Snapshot> {
+    return this.#link.call("snapshot", { id, path: resolve(options.path), operation: randomUUID() });
+  }
+
+  /** Makes every acknowledged write and every snapshot durable, even while flushes are deferred. */
+  flush(id: string): Promise<void> {
+    return this.#link.call("flush", { id });
+  }
+
+  /** While on, the device's pending and new flush requests succeed at once, and stay owed to the next real flush. */
+  deferFlushes(id: string, on: boolean): Promise<void> {
+    return this.#link.call("deferFlushes", { id, on });
+  }
+
+  /** Enlarges a writable disk to `size` bytes. */
+  grow(id: string, size: number): Promise<void> {
+    return this.#link.call("grow", { id, size });
+  }
+
+  /** Swaps a run of a disk's lowers for their merge while I/O runs. Afterwards this attachment needs none of the run. */
+  replaceLowers(id: string, replacement: LayerReplacement): Promise<void> {
+    return this.#link.call("replaceLowers", { id, ...replacement });
+  }
+
+  /** Starts to record which parts of its lowers the device reads. */
+  startTrace(id: string): Promise<void> {
+    return this.#link.call("startTrace", { id });
+  }
+
+  /** Ends the recording, and gives it as an overlaybd prefetch trace. */
+  async finishTrace(id: string): Promise<Uint8Array> {
+    return Buffer.from(await this.#link.call("finishTrace", { id }), "base64");
+  }
+
+  /**
+   * Fetches remote layers into the cache, behind the devices' own reads, and resolves when they are there. To prefetch
+   * for a start, call it with the trace beside `attach` and don't wait.
+   */
+  warm(request: WarmRequest): Promise<void> {
+    const trace = request.trace && Buffer.from(request.trace).toString("base64");
+    return this.#link.call("warm", { lowers: request.lowers, trace });
+  }
+
+  statistics(): Promise<Statistics> {
+    return this.#link.call("statistics", {});
+  }
+
+  /** Hands the devices to a new daemon that runs this client's release. Their users see a pause. */
+  upgrade(): Promise<void> {
+    return this.#link.restart();
+  }
+
+  /** Removes every device, in use or not, and ends the daemon and its keeper. */
+  shutdown(): Promise<void> {
+    return this.#link.shutdown();
+  }
+
+  /** Closes the connection. The daemon and its devices go on. */
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.#link.close();
+  }
+}

@@ -1,0 +1,85 @@
+import type { LayerLocation } from "@varve/oci-lazy";
+
+export type FrontEnd = "ublk" | "fuse";
+
+/** A disk is served uncached. Memory is read-only, goes through the page cache, and can be mapped. */
+export type DeviceKind = "disk" | "memory";
+
+export interface AttachRequest {
+  readonly kind: DeviceKind;
+  /** Bottom first. May be empty when `size` is given. */
+  readonly lowers: readonly LayerLocation[];
+  /** The directory of the writable layer, which is made if missing and reopened if not. Without it: read-only. */
+  readonly upper?: string;
+  /** In bytes. By default the stack's own. */
+  readonly size?: number;
+  /** By default ublk for a disk where the kernel has it, and FUSE otherwise. */
+  readonly frontEnd?: FrontEnd;
+  /** Free text that `list` gives back, by which an owner finds its attachments after a restart. */
+  readonly label?: string;
+}
+
+export interface Attachment {
+  /** Names this attachment. Identical read-only stacks have one `path` and an `id` each. */
+  readonly id: string;
+  readonly path: string;
+  readonly kind: DeviceKind;
+  readonly frontEnd: FrontEnd;
+  readonly size: number;
+  readonly label?: string;
+  readonly upper?: string;
+  readonly lowers: readonly LayerLocation[];
+}
+
+export interface Snapshot {
+  /** Nothing was written since the last snapshot, so no file was made and the stack is as it was. */
+  readonly empty: boolean;
+  /** The stack's lowers from now on. Unless `empty`, the last is the new layer. */
+  readonly lowers: readonly LayerLocation[];
+}
+
+export interface LayerReplacement {
+  /** Adjacent lowers of the attachment, bottom first. */
+  readonly run: readonly LayerLocation[];
+  /** One layer with the same content. */
+  readonly merged: LayerLocation;
+}
+
+export interface WarmRequest {
+  /** Bottom first. Local files among them need no fetching, and are skipped. */
+  readonly lowers: readonly LayerLocation[];
+  /** An overlaybd prefetch trace of these lowers. Without it, every byte is fetched. */
+  readonly trace?: Uint8Array;
+}
+
+/** Counted since the daemon started. Attachments that share a device share its counts. */
+export interface DeviceStatistics {
+  readonly id: string;
+  readonly reads: number;
+  readonly readBytes: number;
+  readonly writes: number;
+  readonly writtenBytes: number;
+  readonly discards: number;
+  readonly flushes: number;
+  readonly errors: number;
+}
+
+export interface Statistics {
+  readonly pid: number;
+  readonly residentBytes: number;
+  readonly workers: number;
+  readonly openLayers: number;
+  /** The front ends that this host can serve. */
+  readonly frontEnds: readonly FrontEnd[];
+  readonly cache: { readonly usedBytes: number; readonly limitBytes: number };
+  readonly devices: readonly DeviceStatistics[];
+}
+
+export interface DaemonOptions {
+  /** Holds the daemon's socket, records, log, cache and mounts. Made if missing. */
+  readonly directory: string;
+  /** The limit of the disk cache for remote layers. By default, what the directory last had, or 20 GiB. */
+  readonly cacheBytes?: number;
+  /** The threads that serve all devices. By default, what the directory last had, or one for each core up to 8. */
+  readonly workers?: number;
+}

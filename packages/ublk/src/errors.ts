@@ -1,0 +1,28 @@
+export type DeviceErrorCode =
+  | "DEVICE_BAD_REQUEST"
+  | "DEVICE_BUSY"
+  | "DEVICE_DAEMON_FAILED"
+  | "DEVICE_LIMIT"
+  | "DEVICE_NOT_FOUND"
+  | "DEVICE_READ_ONLY"
+  | "DEVICE_UNSUPPORTED"
+  | "DEVICE_VERSION";
+
+/** An expected failure. What goes wrong in a layer or a registry keeps the code that its own package gave it. */
+export class DeviceError extends Error {
+  override readonly name = "DeviceError";
+  readonly code: DeviceErrorCode | (string & {});
+
+  constructor(code: DeviceErrorCode | (string & {}), message: string, options?: ErrorOptions) {
+    super(message, options);
+    this.code = code;
+  }
+}
+
+export function codeOf(error: unknown): string | undefined {
+  return error instanceof Error && "code" in error && typeof error.code === "string" ? error.code : undefined;
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}

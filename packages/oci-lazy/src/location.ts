@@ -1,0 +1,47 @@
+import { z } from "zod";
+
+export const digestSchema = z.string().regex(/^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$/, "not a valid digest");
+
+const HOST_LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?";
+const PATH_COMPONENT = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*";
+export const REGISTRY_PATTERN = new RegExp(
+  `^(?:${HOST_LABEL}(?:\\.${HOST_LABEL})*|\\[[0-9a-fA-F:]+\\])(?::\\d{1,5})?$`,
+);
+export const REPOSITORY_PATTERN = new RegExp(`^${PATH_COMPONENT}(?:/${PATH_COMPONENT})*$`);
+
+const registryAccessSchema = z.object({
+  /** Used instead of whatever the auth file holds. */
+  credentials: z.object({ username: z.string(), password: z.string() }).optional(),
+  /** A file in the form of Docker's `config.json`. */
+  authFile: z.string().optional(),
+  /** URLs of registries to try first, in order. A path is put before the repository's name. */
+  mirrors: z.array(z.url({ protocol: /^https?$/ })).optional(),
+  /** Allows plain HTTP beyond loopback. */
+  plainHttp: z.boolean().optional(),
+  /** Holds `HOST[:PORT]/*.crt`, as Docker's `certs.d` does. */
+  certificateDirectory: z.string().optional(),
+});
+
+/** How to reach a registry. It travels with a location, because another process may be the one to read it. */
+export type RegistryAccess = z.infer<typeof registryAccessSchema>;
+
+export const layerLocationSchema = z.discriminatedUnion("type", [
+  z.object({ type: z.literal("file"), path: z.string().min(1) }),
+  z.object({
+    type: z.literal("registry"),
+    registry: z.string().max(255).regex(REGISTRY_PATTERN),
+    repository: z.string().max(255).regex(REPOSITORY_PATTERN),
+    digest: digestSchema,
+    size: z.int().nonnegative(),
+    access: registryAccessSchema.optional(),
+  }),
+]);
+
+/** Where a layer's bytes are, as plain JSON. It may hold a password: show it only through `withoutSecrets`. */
+export type LayerLocation = z.infer<typeof layerLocationSchema>;
+
+export function withoutSecrets(location: LayerLocation): LayerLocation {
+  if (location.type !== "registry" || !location.access?.credentials) return location;
+  const { credentials: _, ...access } = location.access;
+  return { ...location, access };
+}

@@ -1,0 +1,34 @@
+#!/usr/bin/env node
+import { Command } from "commander";
+import { addDiskCommands } from "./commands/disk.ts";
+import { addImageCommands } from "./commands/image.ts";
+import { addLayerCommands } from "./commands/layer.ts";
+
+/** Expected failures carry a code and say what to do. Anything else is a bug, and its stack is worth showing. */
+function describe(error: unknown): string {
+  if (error instanceof SuppressedError)
+    return `${describe(error.suppressed)}\nThen, cleaning up: ${describe(error.error)}`;
+  if (!(error instanceof Error)) return String(error);
+  return "code" in error ? error.message : (error.stack ?? error.message);
+}
+
+// A reader that has seen enough, such as `head`, is no failure.
+process.stdout.on("error", (error: NodeJS.ErrnoException) => {
+  if (error.code !== "EPIPE") console.error(`varve: cannot write to standard output: ${error.message}`);
+  process.exit(error.code === "EPIPE" ? 0 : 1);
+});
+
+// Commands import their packages when they run, so that each pays only for what it uses.
+const program = new Command("varve")
+  .description("Self-hosted microVM sandboxes for AI agents")
+  .enablePositionalOptions();
+addImageCommands(program);
+addLayerCommands(program);
+addDiskCommands(program);
+
+try {
+  await program.parseAsync();
+} catch (error) {
+  console.error(`varve: ${describe(error)}`);
+  process.exitCode = 1;
+}

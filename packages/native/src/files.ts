@@ -1,0 +1,94 @@
+import { constants } from "node:os";
+import { setTimeout } from "node:timers/promises";
+import { addon, checked } from "./addon.ts";
+
+const native = addon as {
+  fileClose(fd: number): number;
+  fileLock(fd: number, operation: number): number;
+  fileSeek(fd: number, position: number, whence: number): number;
+  fileAllocate(fd: number, mode: number, position: number, length: number): number;
+  fileAllocateLater(fd: number, mode: number, position: number, length: number): Promise<number>;
+  fileSyncRange(fd: number, flags: number, position: number, length: number): Promise<number>;
+  fileAdvise(fd: number, advice: number, position: number, length: number): number;
+  fileReadCached(fd: number, position: number, target: Uint8Array, offset: number, length: number): number;
+  fileWrite(fd: number, position: number, source: Uint8Array, offset: number, length: number): number;
+};
+
+const LOCK_OPERATIONS = { shared: 1, exclusive: 2 } as const;
+const LOCK_RETRY_MS_MAX = 50;
+const SEEK_DATA = 3;
+const SEEK_HOLE = 4;
+const PUNCH_HOLE_AND_KEEP_SIZE = 3;
+const SYNC_FILE_RANGE_WRITE = 2;
+const SYNC_FILE_RANGE_WRITE_AND_WAIT = 7;
+const POSIX_FADV_DONTNEED = 4;
+
+export type LockMode = keyof typeof LOCK_OPERATIONS;
+
+/** Takes `flock` without waiting, and says whether it did. Closing the descriptor releases the lock. */
+export function tryLock(fd: number, mode: LockMode = "exclusive"): boolean {
+  const result = native.fileLock(fd, LOCK_OPERATIONS[mode]);
+  return result !== -constants.errno.EAGAIN && checked(result, "flock") === 0;
+}
+
+/** Waits for `flock`. It polls, because a blocked call could not be aborted and would hold a thread of the pool. */
+export async function lock(fd: number, mode: LockMode = "exclusive", signal?: AbortSignal): Promise<void> {
+  signal?.throwIfAborted();
+  for (let delayMs = 1; !tryLock(fd, mode); delayMs = Math.min(2 * delayMs, LOCK_RETRY_MS_MAX)) {
+    await setTimeout(delayMs, undefined, { signal });
+  }
+}
+
+/** The allocated parts of a sparse file from `position` on. It moves the descriptor's own position. */
+export function* dataExtents(fd: number, position = 0): Generator<{ position: number; length: number }> {
+  for (let end = position; ; ) {
+    const start = native.fileSeek(fd, end, SEEK_DATA);
+    if (start === -constants.errno.ENXIO) return;
+    end = checked(native.fileSeek(fd, checked(start, "lseek"), SEEK_HOLE), "lseek");
+    yield { position: start, length: end - start };
+  }
+}
+
+/** Reserves disk space for a range, and lengthens the file to hold it. */
+export function allocateSync(fd: number, position: number, length: number): void {
+  checked(native.fileAllocate(fd, 0, position, length), "fallocate");
+}
+
+/** Frees a range's disk space. It then reads as zeros, and the file keeps its length. */
+export function punchHoleSync(fd: number, position: number, length: number): void {
+  checked(native.fileAllocate(fd, PUNCH_HOLE_AND_KEEP_SIZE, position, length), "fallocate");
+}
+
+/** `punchHoleSync` on the thread pool. */
+export async function punchHole(fd: number, position: number, length: number): Promise<void> {
+  checked(await native.fileAllocateLater(fd, PUNCH_HOLE_AND_KEEP_SIZE, position, length), "fallocate");
+}
+
+/** Starts writeback of a range (to the end, if `length` is 0) and optionally waits. It makes nothing durable. */
+export async function syncFileRange(fd: number, position: number, length: number, wait = false): Promise<void> {
+  const flags = wait ? SYNC_FILE_RANGE_WRITE_AND_WAIT : SYNC_FILE_RANGE_WRITE;
+  checked(await native.fileSyncRange(fd, flags, position, length), "sync_file_range");
+}
+
+/** Drops a range's clean pages (to the end, if `length` is 0) from the page cache. */
+export function dropCache(fd: number, position = 0, length = 0): void {
+  checked(native.fileAdvise(fd, POSIX_FADV_DONTNEED, position, length), "posix_fadvise");
+}
+
+/**
+ * Reads a whole range if the page cache holds it, and allocates nothing. Gives false for a miss, a short file or an
+ * error. Where the file system cannot tell (tmpfs, overlayfs, FUSE), it reads and may wait.
+ */
+export function readCached(fd: number, position: number, length: number, target: Uint8Array, offset: number): boolean {
+  return native.fileReadCached(fd, position, target, offset, length) === length;
+}
+
+/** Writes a whole range or throws, and allocates nothing. */
+export function writeFully(fd: number, position: number, length: number, source: Uint8Array, offset: number): void {
+  checked(native.fileWrite(fd, position, source, offset, length), "write");
+}
+
+/** Closes a descriptor that `node:fs` did not open on this thread. In a worker, `closeSync` would print a warning. */
+export function closeDescriptor(fd: number): void {
+  checked(native.fileClose(fd), "close");
+}

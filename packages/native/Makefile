@@ -8,6 +8,9 @@ override CFLAGS += -fsanitize=address,undefined -fno-sanitize-recover=all -fno-o
 endif
 OBJECTS := $(patsubst c/%.c,$(BUILD)/%.o,$(wildcard c/*.c))
 
+.PHONY: all
+all: $(BUILD)/varve.node $(BUILD)/varve-keeper
+
 # Outputs are renamed into place, because running processes have the old addon mapped.
 # It is never unloaded, because threads free their codec contexts through it after the last worker has let go.
 $(BUILD)/varve.node: $(OBJECTS)
@@ -16,6 +19,10 @@ $(BUILD)/varve.node: $(OBJECTS)
 $(BUILD)/%.o: c/%.c $(wildcard c/*.h) Makefile | libraries
 	@mkdir -p $(BUILD)
 	@$(CC) $(CFLAGS) -isystem "$(NODE_API)" -c -o $@.$$$$ $< && mv $@.$$$$ $@
+
+$(BUILD)/varve-keeper: c/keeper/keeper.c c/descriptors.h Makefile | libraries
+	@mkdir -p $(BUILD)
+	@$(CC) $(CFLAGS) -o $@.$$$$ $< $(LDFLAGS) && mv $@.$$$$ $@
 
 .PHONY: libraries
 libraries:

@@ -1,5 +1,7 @@
 export { crc32c, isAllZero, leadingRun } from "./bytes.ts";
 export { type Algorithm, BlockCodec } from "./codecs.ts";
+export { CommandRing } from "./commands.ts";
+export { becomeIoFlusher, findOpener, forceUnmount, mountFuse, readMessage, writeMessage } from "./devices.ts";
 export {
   allocateSync,
   closeDescriptor,
@@ -14,5 +16,7 @@ export {
   tryLock,
   writeFully,
 } from "./files.ts";
+export { createMemoryFile, Mapping } from "./mappings.ts";
+export { KEEPER_PROGRAM, PacketSocket } from "./packets.ts";
 export { ProcessHandle, readProcessMemory, readProcessMemorySync } from "./process.ts";
 export { ReadableWatch } from "./watch.ts";

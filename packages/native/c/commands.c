@@ -85,7 +85,7 @@ EXPORT(commandsDescriptor, 1) {
   return call->failed ? NULL : give_number(call, ring->ring.ring_fd);
 }
 
-static void prepare(CommandRing *ring, const Command *command) {
+static void prepare(const CommandRing *ring, struct io_uring_sqe *entry, const Command *command) {
   struct {
     uint32_t words[2];
     uint64_t address, number;
@@ -94,7 +94,6 @@ static void prepare(CommandRing *ring, const Command *command) {
       command->page < 0 ? 0 : (uintptr_t)ring->memory.data + (uint64_t)command->page * 4096,
       (uint64_t)command->number_high << 32 | command->number_low,
   };
-  struct io_uring_sqe *entry = io_uring_get_sqe(&ring->ring);
   memset(entry, 0, 2 * sizeof *entry);
   entry->opcode = IORING_OP_URING_CMD;
   entry->fd = command->fd;
@@ -129,14 +128,15 @@ EXPORT(commandsSubmit, 5) {
   bool without_admin = take_boolean(call);
   if (call->failed) return NULL;
   size_t count = commands.length / sizeof(Command);
-  if (count > io_uring_sq_space_left(&ring->ring)) return refuse(call, "too many commands");
   for (size_t i = 0; i < count; i++) {
     Command command;
     memcpy(&command, commands.data + i * sizeof command, sizeof command);
     if (command.page >= 0 && (uint64_t)command.page * 4096 > ring->memory.length - ring->span) {
       return refuse(call, "a command's address lies outside the ring's memory");
     }
-    prepare(ring, &command);
+    struct io_uring_sqe *entry = io_uring_get_sqe(&ring->ring);
+    if (entry == NULL) return refuse(call, "too many commands");
+    prepare(ring, entry, &command);
   }
   return give_number(call, without_admin ? submit_without_admin(&ring->ring) : submit_all(&ring->ring));
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <errno.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -22,7 +23,12 @@ static inline ssize_t send_packet(int socket, Packet *packet) {
   struct iovec vector = {packet->text, strlen(packet->text)};
   struct msghdr message = {.msg_iov = &vector, .msg_iovlen = 1};
   if (packet->fd != -1) message.msg_control = &rights, message.msg_controllen = sizeof rights;
-  return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL));
+  for (;;) {
+    ssize_t length = sendmsg(socket, &message, MSG_NOSIGNAL);
+    if (length != -1 || (errno != EAGAIN && errno != EINTR)) return length;
+    // An event loop that watches the socket has made it non-blocking.
+    poll(&(struct pollfd){.fd = socket, .events = POLLOUT}, 1, -1);
+  }
 }
 
 static inline ssize_t receive_packet(int socket, Packet *packet) {

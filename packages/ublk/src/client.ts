@@ -1,5 +1,6 @@
 import { randomUUID } from "node:crypto";
 import { resolve } from "node:path";
+import type { LayerLocation } from "@varve/oci-lazy";
 import { Link } from "./control/link.ts";
 import type {
   Attachment,
@@ -8,8 +9,14 @@ import type {
   LayerReplacement,
   Snapshot,
   Statistics,
+  Trace,
   WarmRequest,
 } from "./devices.ts";
+import { refreshSize } from "./fuse/mount.ts";
+
+function absolute(location: LayerLocation): LayerLocation {
+  return location.type === "file" ? { ...location, path: resolve(location.path) } : location;
+}
 
 /**
  * The client of one directory's block daemon. While a client is open it starts a dead daemon again; calls wait for that,
@@ -27,11 +34,16 @@ export class BlockDaemon implements AsyncDisposable {
     return new BlockDaemon(await Link.open({ ...options, directory: resolve(options.directory) }));
   }
 
-  attach(request: AttachRequest): Promise<Attachment> {
-    return this.#link.call("attach", { ...request, id: randomUUID() });
+  /** Local lowers must stay at their paths until the detach, because a daemon that recovers opens them again. */
+  async attach(request: AttachRequest): Promise<Attachment> {
+    const upper = request.upper && resolve(request.upper);
+    const lowers = request.lowers.map(absolute);
+    const attachment = await this.#link.call("attach", { ...request, lowers, upper, id: randomUUID() });
+    if (attachment.frontEnd === "fuse") await refreshSize(attachment.path);
+    return attachment;
   }
 
-  /** Fails with `DEVICE_BUSY` while a process has the device open. The upper's directory stays, unsynced. */
+  /** A device's last attachment fails with `DEVICE_BUSY` while it is in use. The upper's directory stays, unsynced. */
   detach(id: string): Promise<void> {
     return this.#link.call("detach", { id });
   }
@@ -53,19 +65,23 @@ export class BlockDaemon implements AsyncDisposable {
     return this.#link.call("flush", { id });
   }
 
-  /** While on, the device's pending and new flush requests succeed at once, and stay owed to the next real flush. */
+  /**
+   * While on, the device's pending and new flush requests succeed at once, and stay owed to the next real flush.
+   * It goes off by itself when this client or the daemon dies.
+   */
   deferFlushes(id: string, on: boolean): Promise<void> {
     return this.#link.call("deferFlushes", { id, on });
   }
 
-  /** Enlarges a writable disk to `size` bytes. */
-  grow(id: string, size: number): Promise<void> {
-    return this.#link.call("grow", { id, size });
+  /** Enlarges a writable disk to `size` bytes. Before Linux 6.16, a ublk device in use fails with `DEVICE_BUSY`. */
+  async grow(id: string, size: number): Promise<void> {
+    const { frontEnd, path } = await this.#link.call("grow", { id, size });
+    if (frontEnd === "fuse") await refreshSize(path);
   }
 
   /** Swaps a run of a disk's lowers for their merge while I/O runs. Afterwards this attachment needs none of the run. */
-  replaceLowers(id: string, replacement: LayerReplacement): Promise<void> {
-    return this.#link.call("replaceLowers", { id, ...replacement });
+  replaceLowers(id: string, { run, merged }: LayerReplacement): Promise<void> {
+    return this.#link.call("replaceLowers", { id, run: run.map(absolute), merged: absolute(merged) });
   }
 
   /** Starts to record which parts of its lowers the device reads. */
@@ -73,9 +89,10 @@ export class BlockDaemon implements AsyncDisposable {
     return this.#link.call("startTrace", { id });
   }
 
-  /** Ends the recording, and gives it as an overlaybd prefetch trace. */
-  async finishTrace(id: string): Promise<Uint8Array> {
-    return Buffer.from(await this.#link.call("finishTrace", { id }), "base64");
+  /** Ends the recording. One that the daemon's death cut short is lost, and fails with `DEVICE_BAD_REQUEST`. */
+  async finishTrace(id: string): Promise<Trace> {
+    const { trace, ranges } = await this.#link.call("finishTrace", { id });
+    return { trace: Buffer.from(trace, "base64"), ranges };
   }
 
   /**
@@ -84,7 +101,7 @@ export class BlockDaemon implements AsyncDisposable {
    */
   warm(request: WarmRequest): Promise<void> {
     const trace = request.trace && Buffer.from(request.trace).toString("base64");
-    return this.#link.call("warm", { lowers: request.lowers, trace });
+    return this.#link.call("warm", { ...request, lowers: request.lowers.map(absolute), trace });
   }
 
   statistics(): Promise<Statistics> {

@@ -17,6 +17,8 @@ export interface AttachRequest {
   readonly frontEnd?: FrontEnd;
   /** Free text that `list` gives back, by which an owner finds its attachments after a restart. */
   readonly label?: string;
+  /** Calls `startTrace` before the device can be read. */
+  readonly trace?: boolean;
 }
 
 export interface Attachment {
@@ -45,11 +47,27 @@ export interface LayerReplacement {
   readonly merged: LayerLocation;
 }
 
+/** Bytes of a device. */
+export type ByteRange = readonly [position: number, length: number];
+
+/** What a device read between `startTrace` and `finishTrace`. */
+export interface Trace {
+  /** An overlaybd prefetch trace, which holds only for these very layers. */
+  readonly trace: Uint8Array;
+  /** The first 65,536 ranges, in the order of their first reading. They hold for any stack with the same content. */
+  readonly ranges: readonly ByteRange[];
+}
+
+/** With neither `trace` nor `ranges`, every byte is fetched. */
 export interface WarmRequest {
   /** Bottom first. Local files among them need no fetching, and are skipped. */
   readonly lowers: readonly LayerLocation[];
-  /** An overlaybd prefetch trace of these lowers. Without it, every byte is fetched. */
+  /** An overlaybd prefetch trace of these lowers. */
   readonly trace?: Uint8Array;
+  /** Up to 65,536 ranges of the stack, the most urgent first. */
+  readonly ranges?: readonly ByteRange[];
+  /** An attachment whose detaching ends the work early, with success. */
+  readonly attachment?: string;
 }
 
 /** Counted since the daemon started. Attachments that share a device share its counts. */
@@ -62,6 +80,8 @@ export interface DeviceStatistics {
   readonly discards: number;
   readonly flushes: number;
   readonly errors: number;
+  /** Why the stack last failed a request. It names the layer and the place. */
+  readonly lastError?: string;
 }
 
 export interface Statistics {

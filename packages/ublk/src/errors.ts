@@ -26,3 +26,9 @@ export function codeOf(error: unknown): string | undefined {
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
+
+/** An error as it crosses to another thread or process. One without a code is a fault of the daemon's. */
+export function failureOf(error: unknown): { code: string; message: string } {
+  if (error instanceof SuppressedError) return failureOf(error.suppressed);
+  return { code: codeOf(error) ?? "DEVICE_DAEMON_FAILED", message: messageOf(error) };
+}

@@ -2,6 +2,7 @@ export { BlockDaemon } from "./client.ts";
 export type {
   Attachment,
   AttachRequest,
+  ByteRange,
   DaemonOptions,
   DeviceKind,
   DeviceStatistics,
@@ -9,6 +10,9 @@ export type {
   LayerReplacement,
   Snapshot,
   Statistics,
+  Trace,
   WarmRequest,
 } from "./devices.ts";
 export { DeviceError } from "./errors.ts";
+export { type ServedDevice, type ServeOptions, serveDevice } from "./serve.ts";
+export type { BlockTarget } from "./target.ts";

@@ -1,0 +1,84 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { chmodSync, closeSync, mkdirSync, openSync, renameSync, statSync } from "node:fs";
+import { connect, type Socket } from "node:net";
+import { extname, join } from "node:path";
+import { text } from "node:stream/consumers";
+import { setTimeout } from "node:timers/promises";
+import { codeOf, DeviceError, messageOf } from "../errors.ts";
+import { EXIT_DIRECTORY_HELD, LOG_NAME, type Settings, SOCKET_NAME, socketAddress } from "./protocol.ts";
+
+const START_WAIT_MS = 120_000;
+const HELD_RETRY_MS = 50;
+const LOG_BYTES_MAX = 16 << 20;
+/** Flushes run on libuv's pool, and four slow ones must not hold up every other device's. */
+const THREAD_POOL_SIZE = 32;
+
+async function tryConnect(directory: string): Promise<Socket | undefined> {
+  const fd = openSync(directory, "r");
+  try {
+    const socket = connect(socketAddress(fd, SOCKET_NAME));
+    await once(socket, "connect");
+    return socket;
+  } catch (error) {
+    if (["ENOENT", "ECONNREFUSED", "ECONNRESET", "EAGAIN"].includes(codeOf(error) ?? "")) return undefined;
+    throw error;
+  } finally {
+    closeSync(fd);
+  }
+}
+
+function openLog(directory: string): number {
+  const path = join(directory, LOG_NAME);
+  if ((statSync(path, { throwIfNoEntry: false })?.size ?? 0) > LOG_BYTES_MAX) renameSync(path, `${path}.1`);
+  return openSync(path, "a", 0o600);
+}
+
+/** Starts a daemon and resolves when it listens or has ended. It says which on its descriptor 3. */
+async function launch(directory: string, settings: Partial<Settings>): Promise<"listening" | "held" | "killed"> {
+  const extension = extname(import.meta.filename);
+  const program = join(import.meta.dirname, "..", "daemon", `main${extension}`);
+  const flags = extension === ".ts" ? ["--conditions=varve-source"] : [];
+  const log = openLog(directory);
+  const child = spawn(process.execPath, [...flags, program, directory, JSON.stringify(settings)], {
+    argv0: "varve-blockd",
+    cwd: "/",
+    detached: true,
+    env: { ...process.env, UV_THREADPOOL_SIZE: `${THREAD_POOL_SIZE}` },
+    stdio: ["ignore", log, log, "pipe"],
+  });
+  closeSync(log);
+  const exited = once(child, "exit");
+  exited.catch(() => {});
+  const report = await text(child.stdio[3] as NodeJS.ReadableStream);
+  if (report === "ready") {
+    child.unref();
+    return "listening";
+  }
+  const [status, signal] = await exited;
+  if (status === EXIT_DIRECTORY_HELD) return "held";
+  if (signal === "SIGKILL") return "killed";
+  const reason = report || `it ended with ${signal ?? `status ${status}`}. See ${join(directory, LOG_NAME)}.`;
+  throw new DeviceError("DEVICE_DAEMON_FAILED", `The block daemon did not start: ${reason}`);
+}
+
+/** Connects to the directory's daemon, and first starts one if there is none. */
+export async function reachDaemon(directory: string, settings: Partial<Settings>): Promise<Socket> {
+  try {
+    mkdirSync(directory, { recursive: true });
+    chmodSync(directory, 0o700);
+    for (const deadline = performance.now() + START_WAIT_MS; performance.now() < deadline; ) {
+      const socket = await tryConnect(directory);
+      if (socket) return socket;
+      if ((await launch(directory, settings)) !== "listening") await setTimeout(HELD_RETRY_MS);
+    }
+  } catch (cause) {
+    if (cause instanceof DeviceError) throw cause;
+    const mend = codeOf(cause) === "EACCES" || codeOf(cause) === "EPERM" ? " Run as root." : "";
+    throw new DeviceError("DEVICE_DAEMON_FAILED", `Cannot reach the block daemon: ${messageOf(cause)}.${mend}`, {
+      cause,
+    });
+  }
+  const advice = `See ${join(directory, LOG_NAME)}.`;
+  throw new DeviceError("DEVICE_DAEMON_FAILED", `A block daemon holds ${directory} and does not answer. ${advice}`);
+}

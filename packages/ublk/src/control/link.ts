@@ -1,0 +1,119 @@
+import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
+import { ProcessHandle } from "@varve/native";
+import type { DaemonOptions } from "../devices.ts";
+import { codeOf, DeviceError } from "../errors.ts";
+import { reachDaemon } from "./launch.ts";
+import { LOG_NAME, type Method, type Params, PROTOCOL_VERSION, type Result, type Settings } from "./protocol.ts";
+import { Disconnected, Session } from "./session.ts";
+
+/** A call under which the daemon dies this often is taken for the cause. */
+const ATTEMPTS_MAX = 8;
+const REVIVE_DELAY_MS_MAX = 10_000;
+/** A daemon that has lived this long was not in a crash loop. */
+const STABLE_MS = 10_000;
+
+/** A connection that survives the daemon: it starts a new one, and repeats the calls that were cut off. */
+export class Link {
+  readonly #directory: string;
+  /** Given only until a daemon has stored them, or two clients could undo each other's for ever. */
+  #settings: Partial<Settings>;
+  #session: Promise<Session> | undefined;
+  #closed = false;
+  #reviveDelayMs = 0;
+
+  private constructor({ directory, cacheBytes, workers }: DaemonOptions) {
+    this.#directory = directory;
+    this.#settings = { cacheBytes, workers };
+  }
+
+  static async open(options: DaemonOptions): Promise<Link> {
+    const link = new Link(options);
+    await using undo = new AsyncDisposableStack();
+    undo.defer(() => link.close());
+    const { version, cacheBytes, workers } = await link.call("hello", {});
+    if (version > PROTOCOL_VERSION) {
+      const problem = `The block daemon of ${options.directory} speaks protocol ${version}, and this client ${PROTOCOL_VERSION}.`;
+      throw new DeviceError("DEVICE_VERSION", `${problem} Use the release that started the daemon.`);
+    }
+    const differs = cacheBytes !== (options.cacheBytes ?? cacheBytes) || workers !== (options.workers ?? workers);
+    if (differs || version < PROTOCOL_VERSION) await link.restart();
+    link.#settings = {};
+    undo.move();
+    return link;
+  }
+
+  call<M extends Method>(method: M, params: Params<M>): Promise<Result<M>> {
+    return this.#persist(async (session, repeated) => {
+      try {
+        return await session.call(method, params);
+      } catch (error) {
+        // The first attempt did it. The daemon itself makes the other methods safe to repeat.
+        if (repeated && method === "detach" && codeOf(error) === "DEVICE_NOT_FOUND") return undefined as Result<M>;
+        throw error;
+      }
+    });
+  }
+
+  async restart(): Promise<void> {
+    await this.#persist((session) => session.finish("exit"));
+    await this.call("hello", {});
+  }
+
+  async shutdown(): Promise<void> {
+    await this.#persist(async (session) => {
+      using daemon = ProcessHandle.open((await session.call("hello", {})).pid);
+      await session.finish("shutdown");
+      await daemon?.exited;
+    });
+    await this.close();
+  }
+
+  async close(): Promise<void> {
+    this.#closed = true;
+    await (await this.#session?.catch(() => undefined))?.close();
+  }
+
+  async #persist<T>(work: (session: Session, repeated: boolean) => Promise<T>): Promise<T> {
+    for (let attempt = 0; attempt < ATTEMPTS_MAX; attempt++) {
+      try {
+        return await work(await this.#connect(), attempt > 0);
+      } catch (error) {
+        if (!(error instanceof Disconnected)) throw error;
+      }
+    }
+    const advice = `See ${join(this.#directory, LOG_NAME)}.`;
+    throw new DeviceError("DEVICE_DAEMON_FAILED", `The block daemon died ${ATTEMPTS_MAX} times in one call. ${advice}`);
+  }
+
+  async #connect(): Promise<Session> {
+    if (this.#closed) throw new DeviceError("DEVICE_DAEMON_FAILED", "This client of the block daemon is closed.");
+    this.#session ??= reachDaemon(this.#directory, this.#settings).then(
+      (socket) => this.#supervise(new Session(socket)),
+      (error) => {
+        this.#session = undefined;
+        throw error;
+      },
+    );
+    return this.#session;
+  }
+
+  #supervise(session: Session): Session {
+    const startedAt = performance.now();
+    session.ended.then((shutDown) => {
+      this.#session = undefined;
+      if (performance.now() - startedAt > STABLE_MS) this.#reviveDelayMs = 0;
+      if (!shutDown) this.#revive();
+    });
+    return session;
+  }
+
+  /** Devices hang while there is no daemon, so this goes on trying, with no call to prompt it. */
+  async #revive(): Promise<void> {
+    while (!this.#closed) {
+      await setTimeout(this.#reviveDelayMs, undefined, { ref: false });
+      this.#reviveDelayMs = Math.min(REVIVE_DELAY_MS_MAX, 1.5 * this.#reviveDelayMs + 10);
+      if (await this.#connect().catch(() => undefined)) return;
+    }
+  }
+}

@@ -1,0 +1,248 @@
+import { lstatSync, rmSync } from "node:fs";
+import { setTimeout } from "node:timers/promises";
+import { type LayerLocation, layerIdentity } from "@varve/oci-lazy";
+import { snapshotSurvived } from "@varve/overlaybd";
+import type { Logger } from "pino";
+import type { Attachment, LayerReplacement, Snapshot } from "../devices.ts";
+import { DeviceError, failureOf } from "../errors.ts";
+import type { Catalog, HeldStack } from "./catalog.ts";
+import type { Mounts } from "./mounts.ts";
+import type { DeviceRecord, Records } from "./records.ts";
+import type { Endpoint } from "./worker/front-ends.ts";
+import type { DeviceWorker } from "./workers.ts";
+
+const REOPEN_INTERVAL_MS = 2000;
+
+export interface DeviceContext {
+  readonly catalog: Catalog;
+  readonly mounts: Mounts;
+  readonly records: Records;
+  readonly log: Logger;
+}
+
+/** One device as the main thread sees it: its attachments, its record, and the changes to both, one at a time. */
+export class Device {
+  /** Labels by attachment. */
+  readonly attachments = new Map<string, string | undefined>();
+  readonly worker: DeviceWorker;
+  readonly #context: DeviceContext;
+  readonly #release: () => Promise<void>;
+  #record: DeviceRecord;
+  /** Held so that the next attach of the same layers shares their index. */
+  #stack: HeldStack | undefined;
+  #changes: Promise<unknown> = Promise.resolve();
+  #removed = false;
+
+  constructor(
+    context: DeviceContext,
+    worker: DeviceWorker,
+    record: DeviceRecord,
+    release: () => Promise<void>,
+    stack?: HeldStack,
+  ) {
+    this.#release = release;
+    this.#context = context;
+    this.worker = worker;
+    this.#record = record;
+    this.#stack = stack;
+  }
+
+  get record(): DeviceRecord {
+    return this.#record;
+  }
+
+  get removed(): boolean {
+    return this.#removed;
+  }
+
+  describe(id: string): Attachment {
+    const { path, kind, frontEnd, size, upper, lowers } = this.#record;
+    return { id, path, kind, frontEnd, size, label: this.attachments.get(id), upper, lowers };
+  }
+
+  /** Gives false if the device was removed meanwhile. */
+  attach(id: string, label: string | undefined): Promise<boolean> {
+    return this.#inTurn(async () => {
+      if (this.#removed) return false;
+      using undo = new DisposableStack();
+      undo.defer(() => this.#context.records.remove(id));
+      this.#context.records.save({ id, label, device: this.#record });
+      this.attachments.set(id, label);
+      undo.move();
+      return true;
+    });
+  }
+
+  /** The last attachment takes the device with it. */
+  detach(id: string, force: boolean): Promise<void> {
+    return this.#change(id, async () => {
+      const last = this.attachments.size === 1;
+      const user = last ? await this.worker.host("detach", this.#record.serial, force) : undefined;
+      if (user)
+        throw new DeviceError("DEVICE_BUSY", `Cannot detach ${this.#record.path}: ${user}. End that use first.`);
+      this.attachments.delete(id);
+      this.#context.records.remove(id);
+      if (!last) return;
+      this.#removed = true;
+      this.#stack?.[Symbol.dispose]();
+      await this.#release();
+    });
+  }
+
+  snapshot(id: string, path: string, operation: string): Promise<Snapshot> {
+    return this.#change(id, async () => {
+      this.#requireWritable("snapshot");
+      await this.#resolveSnapshot();
+      if (this.#record.snapshot?.operation !== operation) {
+        if (lstatSync(path, { throwIfNoEntry: false })) {
+          throw new DeviceError("DEVICE_BAD_REQUEST", `${path} exists. Give the snapshot a new path.`);
+        }
+        const before = this.#record;
+        this.#save({ ...before, snapshot: { operation, path } });
+        try {
+          this.#settle(sealed(this.#record, await this.worker.device(before.serial, "snapshot", path)));
+        } catch (error) {
+          this.#settle(before);
+          throw error;
+        }
+      }
+      return { empty: this.#record.snapshot?.empty === true, lowers: this.#record.lowers };
+    });
+  }
+
+  grow(id: string, size: number): Promise<Attachment> {
+    return this.#change(id, async () => {
+      this.#requireWritable("grow");
+      const before = this.#record;
+      if (size < before.size) {
+        throw new DeviceError(
+          "DEVICE_BAD_REQUEST",
+          `${before.path} has ${before.size} bytes, and cannot shrink to ${size}.`,
+        );
+      }
+      // First, because an upper that has grown cannot be opened at its old size.
+      this.#save({ ...before, size });
+      try {
+        await this.worker.device(before.serial, "grow", size);
+        return this.describe(id);
+      } catch (error) {
+        this.#settle({ ...before, size: await this.worker.device(before.serial, "size") });
+        throw error;
+      }
+    });
+  }
+
+  replaceLowers(id: string, { run, merged }: LayerReplacement): Promise<void> {
+    return this.#change(id, async () => {
+      const before = this.#record;
+      const start = findRun(before.lowers, run);
+      // A call that was cut off, or that could not be recorded, has been repeated.
+      if (start === -1 && findRun(before.lowers, [merged]) !== -1) return this.#save(before);
+      if (start === -1) throw new DeviceError("DEVICE_BAD_REQUEST", `These are not adjacent lowers of ${before.path}.`);
+      using layer = await this.#context.catalog.hold([merged]);
+      await this.worker.device(before.serial, "replaceLowers", start, run.length, layer.spec);
+      this.#stack?.[Symbol.dispose]();
+      const lowers = before.lowers.toSpliced(start, run.length, merged);
+      this.#record = { ...before, lowers };
+      // If this fails, so does the call, and the caller keeps the run that the record still names.
+      this.#save(this.#record);
+    });
+  }
+
+  /** Serves a dead daemon's device again. Its layers open in the background, so that slow ones delay no other device. */
+  resume(): Promise<void> {
+    const resumed = this.#inTurn(async () => this.worker.host("resume", this.#record, this.#endpoint())).catch(
+      (error) => this.#context.log.error({ err: error, path: this.#record.path }, "cannot recover a device"),
+    );
+    this.#reopen();
+    return resumed;
+  }
+
+  #endpoint(): Endpoint {
+    const { frontEnd, ublkId, path } = this.#record;
+    if (frontEnd === "ublk") return { frontEnd, ublkId };
+    const { mounts } = this.#context;
+    return { frontEnd, fd: mounts.find(path) ?? mounts.mount(path, this.#record) };
+  }
+
+  async #resolveSnapshot(): Promise<void> {
+    const { upper, snapshot } = this.#record;
+    if (upper === undefined || snapshot === undefined || snapshot.empty !== undefined) return;
+    if (await snapshotSurvived(upper, snapshot.path)) this.#settle(sealed(this.#record, true));
+    else {
+      rmSync(snapshot.path, { force: true });
+      this.#settle({ ...this.#record, snapshot: undefined });
+    }
+  }
+
+  async #reopen(): Promise<void> {
+    const { catalog, log } = this.#context;
+    const { serial, path } = this.#record;
+    const open = async (): Promise<void> => {
+      if (this.#removed) return;
+      await this.#resolveSnapshot();
+      using undo = new DisposableStack();
+      const stack = undo.use(await catalog.hold(this.#record.lowers));
+      await this.worker.device(serial, "open", stack.spec);
+      this.#stack = stack;
+      undo.move();
+    };
+    for (let attempt = 0; !this.#removed; attempt++) {
+      try {
+        return await this.#inTurn(open);
+      } catch (error) {
+        if (attempt === 0) log.error({ err: error, path }, "cannot reopen a device's layers, and will keep trying");
+        await this.worker.device(serial, "failToOpen", failureOf(error)).catch(() => {});
+        await setTimeout(REOPEN_INTERVAL_MS);
+      }
+    }
+  }
+
+  #requireWritable(action: string): void {
+    if (this.#record.upper !== undefined) return;
+    throw new DeviceError("DEVICE_READ_ONLY", `Cannot ${action} ${this.#record.path}: it has no upper layer.`);
+  }
+
+  #save(device: DeviceRecord): void {
+    for (const [id, label] of this.attachments) this.#context.records.save({ id, label, device });
+    this.#record = device;
+  }
+
+  /** Records an outcome. The intent is on disk already and lets the next daemon find that out, so a failure is no harm. */
+  #settle(device: DeviceRecord): void {
+    this.#record = device;
+    try {
+      this.#save(device);
+    } catch (error) {
+      this.#context.log.warn({ err: error, path: device.path }, "cannot update a device's record");
+    }
+  }
+
+  #change<T>(id: string, work: () => Promise<T>): Promise<T> {
+    return this.#inTurn(() => (this.attachments.has(id) ? work() : Promise.reject(notFound(id))));
+  }
+
+  #inTurn<T>(work: () => Promise<T>): Promise<T> {
+    const done = this.#changes.then(work);
+    this.#changes = done.catch(() => {});
+    return done;
+  }
+}
+
+export function notFound(id: string): DeviceError {
+  return new DeviceError("DEVICE_NOT_FOUND", `No device is attached as ${JSON.stringify(id)}.`);
+}
+
+/** The record once its pending snapshot has ended. */
+function sealed(record: DeviceRecord, madeLayer: boolean): DeviceRecord {
+  const { snapshot, lowers } = record;
+  if (snapshot === undefined) return record;
+  const added: LayerLocation[] = madeLayer ? [{ type: "file", path: snapshot.path }] : [];
+  return { ...record, lowers: [...lowers, ...added], snapshot: { ...snapshot, empty: !madeLayer } };
+}
+
+function findRun(lowers: readonly LayerLocation[], run: readonly LayerLocation[]): number {
+  const present = lowers.map(layerIdentity);
+  const wanted = run.map(layerIdentity);
+  return present.findIndex((_, start) => wanted.every((identity, index) => present[start + index] === identity));
+}

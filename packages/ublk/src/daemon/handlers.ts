@@ -1,0 +1,89 @@
+import type { ChunkCache } from "@varve/overlaybd/remote";
+import { PROTOCOL_VERSION, type Settings } from "../control/protocol.ts";
+import type { FrontEnd } from "../devices.ts";
+import type { Catalog } from "./catalog.ts";
+import type { Device } from "./device.ts";
+import type { Fleet } from "./fleet.ts";
+import type { Handlers } from "./server.ts";
+
+interface Parts {
+  readonly fleet: Fleet;
+  readonly catalog: Catalog;
+  readonly cache: ChunkCache;
+  readonly settings: Settings;
+  readonly frontEnds: readonly FrontEnd[];
+  /** Ends the process soon, as a crash would. */
+  exit(): void;
+  shutdown(): Promise<void>;
+}
+
+/** A deferral ends with the client that asked for it, or a guest's flushes could be ignored for ever. */
+function flushDeferrer(): (device: Device, on: boolean, gone: AbortSignal) => Promise<void> {
+  const deferrals = new WeakMap<Device, AbortController>();
+  return function defer(device, on, gone): Promise<void> {
+    deferrals.get(device)?.abort();
+    if (on) {
+      const deferral = new AbortController();
+      deferrals.set(device, deferral);
+      gone.addEventListener("abort", () => defer(device, false, gone).catch(() => {}), { signal: deferral.signal });
+    }
+    return device.worker.device(device.record.serial, "deferFlushes", on);
+  };
+}
+
+/** What each method of the control protocol does. */
+export function createHandlers({ fleet, catalog, cache, settings, frontEnds, exit, shutdown }: Parts): Handlers {
+  const deferFlushes = flushDeferrer();
+  const { cacheBytes, workers } = settings;
+  return {
+    hello: () => ({ pid: process.pid, version: PROTOCOL_VERSION, cacheBytes, workers }),
+    exit,
+    shutdown,
+    attach: (request) => fleet.attach(request),
+    detach: ({ id }) => fleet.detach(id),
+    list: () => fleet.list(),
+    snapshot: ({ id, path, operation }) => fleet.device(id).snapshot(id, path, operation),
+    grow: ({ id, size }) => fleet.device(id).grow(id, size),
+    replaceLowers: ({ id, ...replacement }) => fleet.device(id).replaceLowers(id, replacement),
+    deferFlushes: ({ id, on }, gone) => deferFlushes(fleet.device(id), on, gone),
+    flush({ id }) {
+      const { worker, record } = fleet.device(id);
+      return worker.device(record.serial, "flush");
+    },
+    startTrace({ id }) {
+      const { worker, record } = fleet.device(id);
+      return worker.device(record.serial, "startTrace");
+    },
+    async finishTrace({ id }) {
+      const { worker, record } = fleet.device(id);
+      const { trace, ranges } = await worker.device(record.serial, "finishTrace");
+      return { trace: Buffer.from(trace).toString("base64"), ranges };
+    },
+    async warm({ lowers, trace, ranges, attachment }, gone) {
+      const signal = AbortSignal.any(attachment === undefined ? [gone] : [gone, fleet.detachedSignal(attachment)]);
+      try {
+        await catalog.warm(
+          { lowers, ranges, trace: trace === undefined ? trace : Buffer.from(trace, "base64") },
+          signal,
+        );
+      } catch (error) {
+        if (!signal.aborted) throw error;
+      }
+    },
+    async statistics() {
+      const devices = await fleet.statistics();
+      const { usedBytes, limitBytes } = cache;
+      const { openLayers } = catalog;
+      const residentBytes = process.memoryUsage.rss();
+      return {
+        pid: process.pid,
+        residentBytes,
+        workers,
+        openLayers,
+        frontEnds,
+        cache: { usedBytes, limitBytes },
+        devices,
+      };
+    },
+  };
+}

@@ -1,0 +1,96 @@
+import type { DeviceKind } from "../../devices.ts";
+import { DeviceError } from "../../errors.ts";
+import { FuseConnection } from "../../fuse/connection.ts";
+import { Journal } from "../../fuse/journal.ts";
+import { Arena } from "../../serving/arena.ts";
+import type { CheckedTarget } from "../../serving/checked-target.ts";
+import { deleteStrays, UblkDevice } from "../../ublk/device.ts";
+import { UblkDriver } from "../../ublk/driver.ts";
+import { WarmPool } from "../../ublk/pool.ts";
+
+const SPARE_DEVICES = 2;
+
+/** How to reach the kernel: a FUSE connection, a new ublk device, or a dead daemon's. */
+export type Endpoint =
+  { readonly frontEnd: "fuse"; readonly fd: number } | { readonly frontEnd: "ublk"; readonly ublkId?: number };
+
+/** A target that the kernel can reach. */
+export interface Exposure {
+  readonly ublkId?: number;
+  findUser(): Promise<string | undefined>;
+  /** Makes `grow` change the target's size, and tells the kernel. */
+  resize(size: number, grow: () => void): Promise<void>;
+  remove(): Promise<void>;
+}
+
+/** Both front ends, on one thread and over one arena. */
+export class FrontEnds {
+  readonly #arena: Arena;
+  readonly #journal: Journal;
+  readonly #owner: bigint;
+  #ublk: Promise<{ driver: UblkDriver; pool: WarmPool<UblkDevice> }> | undefined;
+
+  constructor(arenaFd: number, survivors: readonly number[], owner: bigint) {
+    this.#arena = new Arena(arenaFd);
+    this.#journal = new Journal(this.#arena, survivors);
+    this.#owner = owner;
+  }
+
+  /** Removes what a dead daemon had made and not recorded, and proves that ublk works here. */
+  async checkUblk(recorded: readonly number[]): Promise<void> {
+    const { driver, pool } = await this.#openUblk();
+    await deleteStrays(driver, this.#owner, recorded);
+    if (recorded.length === 0) await pool.prove();
+  }
+
+  async fillPool(): Promise<void> {
+    (await this.#openUblk()).pool.fill();
+  }
+
+  async close(): Promise<void> {
+    await (await this.#ublk?.catch(() => undefined))?.pool[Symbol.asyncDispose]();
+  }
+
+  async expose(serial: number, kind: DeviceKind, endpoint: Endpoint, target: CheckedTarget): Promise<Exposure> {
+    if (endpoint.frontEnd === "ublk") return this.#exposeUblk(endpoint.ublkId, target);
+    const connection = new FuseConnection({ fd: endpoint.fd, serial, kind, target, journal: this.#journal });
+    return {
+      findUser: async () => (connection.inUse ? "a process has it open or mapped" : undefined),
+      resize: async (_size, grow) => grow(),
+      remove: () => connection.stop(),
+    };
+  }
+
+  async #exposeUblk(id: number | undefined, target: CheckedTarget): Promise<Exposure> {
+    const { driver, pool } = await this.#openUblk();
+    const owner = this.#owner;
+    let device = await (id === undefined
+      ? (await pool.take()).start(target).finally(() => pool.fill())
+      : UblkDevice.recover(driver, owner, id, target));
+    return {
+      ublkId: device.id,
+      findUser: () => device.findUser(),
+      async resize(size, grow) {
+        if (size === device.size) return;
+        const user = device.canResize ? undefined : await device.findUser();
+        if (user) {
+          const problem = `Before Linux 6.16 a ublk device can grow only while unused, and ${user}.`;
+          throw new DeviceError("DEVICE_BUSY", `Cannot grow ${device.path}. ${problem}`);
+        }
+        grow();
+        if (device.canResize) return device.resize(size);
+        await device.remove(true);
+        device = await (await UblkDevice.create(driver, owner, device.id)).start(target);
+      },
+      remove: () => device.remove(),
+    };
+  }
+
+  #openUblk(): Promise<{ driver: UblkDriver; pool: WarmPool<UblkDevice> }> {
+    this.#ublk ??= UblkDriver.open(this.#arena).then((driver) => ({
+      driver,
+      pool: new WarmPool(SPARE_DEVICES, () => UblkDevice.create(driver, this.#owner)),
+    }));
+    return this.#ublk;
+  }
+}

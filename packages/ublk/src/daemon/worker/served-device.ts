@@ -1,0 +1,135 @@
+import { setTimeout } from "node:timers/promises";
+import { Disk, type Stack } from "@varve/overlaybd";
+import type { DeviceKind, DeviceStatistics } from "../../devices.ts";
+import { DeviceError, messageOf } from "../../errors.ts";
+import { CheckedTarget } from "../../serving/checked-target.ts";
+import type { Lease } from "../leases.ts";
+import type { StackSpec, Stacks } from "../stacks.ts";
+import type { Endpoint, Exposure, FrontEnds } from "./front-ends.ts";
+import { Volume } from "./volume.ts";
+
+/** Users linger: udev probes each new disk, and a dead process's read-ahead holds its file. */
+const LINGER_RETRIES_MS = [1, 4, 15, 40, 140, 300];
+const ERROR_LOG_INTERVAL_MS = 10_000;
+
+export interface DeviceSpec {
+  readonly serial: number;
+  readonly kind: DeviceKind;
+  /** By default the stack's own. */
+  readonly size?: number;
+  readonly upper?: string;
+}
+
+/** One device, on the thread that serves it. Each method can be called from the main thread. */
+export class ServedDevice {
+  readonly #spec: DeviceSpec;
+  readonly #stacks: Stacks;
+  readonly #frontEnds: FrontEnds;
+  readonly #logError: (message: string) => void;
+  readonly #volume: Volume;
+  readonly #target: CheckedTarget;
+  #stack: Lease<Stack> | undefined;
+  #exposure: Exposure | undefined;
+  #lastError: string | undefined;
+  #loggedAt = Number.NEGATIVE_INFINITY;
+
+  constructor(spec: DeviceSpec, stacks: Stacks, frontEnds: FrontEnds, logError: (message: string) => void) {
+    const onError = (error: unknown): void => this.#noteError(error);
+    this.#spec = spec;
+    this.#stacks = stacks;
+    this.#frontEnds = frontEnds;
+    this.#logError = logError;
+    this.#volume = new Volume(spec.size ?? 0, onError);
+    this.#target = new CheckedTarget(this.#volume, onError, spec.upper === undefined);
+  }
+
+  async open(stack: StackSpec): Promise<void> {
+    using undo = new DisposableStack();
+    const lease = undo.use(await this.#stacks.acquire(stack));
+    const { upper, size } = this.#spec;
+    this.#volume.open(await Disk.open({ lowers: lease.value, upper, size }));
+    this.#stack = lease;
+    undo.move();
+  }
+
+  failToOpen({ code, message }: { code: string; message: string }): void {
+    this.#lastError = message;
+    this.#volume.failToOpen(new DeviceError(code, message));
+  }
+
+  async expose(endpoint: Endpoint): Promise<{ size: number; ublkId?: number }> {
+    this.#exposure = await this.#frontEnds.expose(this.#spec.serial, this.#spec.kind, endpoint, this.#target);
+    return { size: this.#volume.size, ublkId: this.#exposure.ublkId };
+  }
+
+  async findUser(): Promise<string | undefined> {
+    let user = await this.#exposure?.findUser();
+    for (const delayMs of LINGER_RETRIES_MS) {
+      if (user === undefined) break;
+      await setTimeout(delayMs);
+      user = await this.#exposure?.findUser();
+    }
+    return user;
+  }
+
+  async close(): Promise<void> {
+    this.#volume.failToOpen(new DeviceError("DEVICE_NOT_FOUND", "The device was detached."));
+    await this.#exposure?.remove();
+    using _ = this.#stack;
+    // The device is gone either way, and its writes are where a crash would have left them.
+    await this.#volume.close().catch((error) => this.#noteError(error));
+  }
+
+  /** Gives false if there was nothing to seal. */
+  async snapshot(path: string): Promise<boolean> {
+    return (await (await this.#volume.disk).snapshot(path)) !== undefined;
+  }
+
+  async flush(): Promise<void> {
+    await (await this.#volume.disk).flush();
+  }
+
+  deferFlushes(on: boolean): void {
+    this.#volume.deferFlushes(on);
+  }
+
+  size(): number {
+    return this.#volume.size;
+  }
+
+  async grow(size: number): Promise<void> {
+    const disk = await this.#volume.disk;
+    const grow = (): void => {
+      disk.grow(size);
+      this.#volume.size = size;
+    };
+    await this.#exposure?.resize(size, grow);
+  }
+
+  /** `merged` is a stack of the one new layer. */
+  async replaceLowers(start: number, count: number, merged: StackSpec): Promise<void> {
+    using lease = await this.#stacks.acquire(merged);
+    await (await this.#volume.disk).replaceLowers(start, count, lease.value.layers[0]);
+    this.#stack?.[Symbol.dispose]();
+  }
+
+  startTrace(): Promise<void> {
+    return this.#volume.startTrace();
+  }
+
+  finishTrace(): ReturnType<Volume["finishTrace"]> {
+    return this.#volume.finishTrace();
+  }
+
+  statistics(): Omit<DeviceStatistics, "id"> {
+    return { ...this.#target.counters, lastError: this.#lastError };
+  }
+
+  #noteError(error: unknown): void {
+    this.#lastError = messageOf(error);
+    // A guest can fail requests as fast as it likes.
+    if (performance.now() - this.#loggedAt < ERROR_LOG_INTERVAL_MS) return;
+    this.#loggedAt = performance.now();
+    this.#logError(this.#lastError);
+  }
+}

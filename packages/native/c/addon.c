@@ -100,6 +100,26 @@ napi_value give_boolean(Call *call, bool value) {
 
 napi_value give_result(Call *call, int64_t result) { return give_number(call, result == -1 ? -errno : (double)result); }
 
+napi_value give_handle(Call *call, const napi_type_tag *tag, void *state, napi_finalize finalize) {
+  napi_value handle;
+  if (napi_create_external(call->env, state, finalize, NULL, &handle) != napi_ok) {
+    finalize(call->env, state, NULL);
+    return NULL;
+  }
+  return napi_type_tag_object(call->env, handle, tag) == napi_ok ? handle : NULL;
+}
+
+void *take_handle(Call *call, const napi_type_tag *tag) {
+  napi_value handle = take_value(call);
+  void *state = NULL;
+  bool tagged = false;
+  if (napi_get_value_external(call->env, handle, &state) == napi_ok) {
+    napi_check_object_type_tag(call->env, handle, tag, &tagged);
+  }
+  if (!tagged) refuse(call, "an argument is not a handle of the right kind");
+  return tagged ? state : NULL;
+}
+
 typedef struct {
   napi_async_work work;
   napi_deferred deferred;

@@ -66,3 +66,7 @@ napi_value give_result(Call *call, int64_t result);
 
 // Gives a promise of `run(copy of input)`, called on the thread pool. The call's arguments stay alive until it ends.
 napi_value give_promise(Call *call, int64_t (*run)(void *input), const void *input, size_t input_size);
+
+// Wraps native state in an object. `tag` tells kinds apart, and `finalize` runs when the object is collected.
+napi_value give_handle(Call *call, const napi_type_tag *tag, void *state, napi_finalize finalize);
+void *take_handle(Call *call, const napi_type_tag *tag);

@@ -4,8 +4,9 @@ import { addon, systemError } from "./addon.ts";
 const native = addon as {
   codecCompressBlocks(
     codec: number,
-    level: number,
     seed: number,
+    level: number,
+    threads: number,
     blockSize: number,
     source: Uint8Array,
     target: Uint8Array,
@@ -27,11 +28,18 @@ const CODECS = { lz4: 1, zstd: 2 } as const;
 const NO_CHECKSUM = -1;
 const BAD_CHECKSUM = -1;
 const BAD_DATA = -2;
-const NO_ROOM = -3;
 
 export type Algorithm = keyof typeof CODECS;
 
-/** Independent blocks, each a raw LZ4 block or a zstd frame. Every thread reuses one context for all its calls. */
+export interface CompressionSettings {
+  readonly blockSize: number;
+  /** 1 to 22. Only zstd has levels. */
+  readonly level: number;
+  /** 1 to 256. The output does not depend on it. */
+  readonly threads: number;
+}
+
+/** Independent blocks, each a raw LZ4 block or a zstd frame. Codec contexts are reused between calls. */
 export class BlockCodec {
   readonly #codec: number;
   readonly #seed: number;
@@ -48,19 +56,27 @@ export class BlockCodec {
   }
 
   /**
-   * Cuts `source` into blocks and stores them end to end in `target`, on the thread pool. Fills `lengths` with their
-   * stored lengths and gives the total. Only zstd uses `level`.
+   * Cuts `source` into blocks and stores them end to end in `target`, off this thread. Fills `lengths` with their stored
+   * lengths and gives the total. `target` needs `storedSizeMax` for each block.
    */
   async compress(
     source: Uint8Array,
-    blockSize: number,
-    level: number,
     target: Uint8Array,
     lengths: Uint32Array,
+    { level, threads, blockSize }: CompressionSettings,
   ): Promise<number> {
-    const result = await native.codecCompressBlocks(this.#codec, level, this.#seed, blockSize, source, target, lengths);
-    if (result >= 0) return result;
-    throw systemError(result === NO_ROOM ? -constants.errno.ENOBUFS : -constants.errno.ENOMEM, "compress");
+    const result = await native.codecCompressBlocks(
+      this.#codec,
+      this.#seed,
+      level,
+      threads,
+      blockSize,
+      source,
+      target,
+      lengths,
+    );
+    if (result < 0) throw systemError(-constants.errno.ENOMEM, "compress");
+    return result;
   }
 
   /** Decodes one stored block, which must fill the target range exactly. It allocates nothing. */

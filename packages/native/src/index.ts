@@ -1,5 +1,5 @@
 export { crc32c, isAllZero, leadingRun } from "./bytes.ts";
-export { type Algorithm, BlockCodec } from "./codecs.ts";
+export { type Algorithm, BlockCodec, type CompressionSettings } from "./codecs.ts";
 export { CommandRing } from "./commands.ts";
 export { becomeIoFlusher, findOpener, forceUnmount, mountFuse, readMessage, writeMessage } from "./devices.ts";
 export {
@@ -16,7 +16,9 @@ export {
   tryLock,
   writeFully,
 } from "./files.ts";
+export { MappedWriter } from "./mapped-writes.ts";
 export { createMemoryFile, Mapping } from "./mappings.ts";
 export { KEEPER_PROGRAM, PacketSocket } from "./packets.ts";
 export { ProcessHandle, readProcessMemory, readProcessMemorySync } from "./process.ts";
+export { readAt } from "./reads.ts";
 export { ReadableWatch } from "./watch.ts";

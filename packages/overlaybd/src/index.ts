@@ -1,0 +1,13 @@
+export type { ByteSource } from "./byte-source.ts";
+export { Disk, type DiskOptions } from "./disk.ts";
+export { OverlaybdError, type OverlaybdErrorCode } from "./errors.ts";
+export type { Extent } from "./extents/extents.ts";
+export { openFile } from "./io/local-file.ts";
+export { Layer, type LayerKind, type LayerSource, type OpenLayerOptions, type SharedLayer } from "./layer.ts";
+export { LayerWriter, type LayerWriterOptions, type OutputOptions, type WrittenLayer } from "./layer-writer.ts";
+export { type MergeOptions, mergeLayers } from "./merge.ts";
+export { type LayerInput, type OpenStackOptions, type SharedStack, Stack } from "./stack.ts";
+export type { WorkOptions } from "./tasks.ts";
+export { encodeTrace, parseTrace, type TraceRecord } from "./trace.ts";
+export { snapshotSurvived } from "./upper/recovery.ts";
+export type { CompressionOptions } from "./zfile/sink.ts";

@@ -1,0 +1,98 @@
+import type { FileSystem, WritableFile } from "../io/file-system.ts";
+import { ENTRY_BYTES, ENTRY_WORDS, putEntry } from "../lsmt/entries.ts";
+import { type LogVisitor, replayLog } from "../lsmt/log.ts";
+
+const HEADER_BYTES = 64;
+const MAGIC = "varve journal 1 ";
+
+function header(files: FileSystem): Buffer {
+  return Buffer.from(`${MAGIC}${files.bootId}`.padEnd(HEADER_BYTES, "\0"), "latin1");
+}
+
+/**
+ * The index entries that no flush has covered yet, so that a killed process loses no write. It is never synced, and
+ * counts only during the boot that wrote it: after a power loss its entries could point at data that never arrived.
+ */
+export class Journal implements AsyncDisposable {
+  readonly #files: FileSystem;
+  readonly #path: string;
+  readonly #words = new Uint32Array(ENTRY_WORDS);
+  readonly #entry = new Uint8Array(this.#words.buffer);
+  #file: WritableFile;
+  #count = 0;
+  #closing: Promise<unknown> = Promise.resolve();
+
+  private constructor(files: FileSystem, path: string, file: WritableFile) {
+    this.#files = files;
+    this.#path = path;
+    this.#file = file;
+  }
+
+  static async create(files: FileSystem, path: string): Promise<Journal> {
+    await using undo = new AsyncDisposableStack();
+    const file = undo.use(files.create(path));
+    file.write(0, HEADER_BYTES, header(files), 0);
+    undo.move();
+    return new Journal(files, path, file);
+  }
+
+  /** Gives `undefined` unless this boot wrote it. */
+  static async open(files: FileSystem, path: string): Promise<Journal | undefined> {
+    await using undo = new AsyncDisposableStack();
+    const file = undo.use(await files.open(path));
+    if (!file || file.size < HEADER_BYTES) return undefined;
+    const found = Buffer.alloc(HEADER_BYTES);
+    await file.read(0, HEADER_BYTES, found, 0);
+    if (!found.equals(header(files))) return undefined;
+    undo.move();
+    return new Journal(files, path, file);
+  }
+
+  get count(): number {
+    return this.#count;
+  }
+
+  /** REQUIRES: called once, on a journal from `open`, before any other use. */
+  replay(visit: LogVisitor, signal?: AbortSignal): Promise<void> {
+    const counting: LogVisitor = (start, sectors, slot, position) => {
+      this.#count = (position - HEADER_BYTES) / ENTRY_BYTES + 1;
+      visit(start, sectors, slot, position);
+    };
+    return replayLog(this.#file, HEADER_BYTES, counting, signal);
+  }
+
+  /** Slot 0 stands for zeros. */
+  append(start: number, sectors: number, slot: number): void {
+    putEntry(this.#words, 0, start, sectors, slot, slot === 0);
+    this.#file.writeSmall(HEADER_BYTES + this.#count * ENTRY_BYTES, this.#entry);
+    this.#count++;
+  }
+
+  entriesFrom(first: number): Uint8Array {
+    const bytes = Buffer.allocUnsafeSlow((this.#count - first) * ENTRY_BYTES);
+    this.#file.readSync(HEADER_BYTES + first * ENTRY_BYTES, bytes.length, bytes, 0);
+    return bytes;
+  }
+
+  /** Replaces all entries, in one step as far as a kill can tell. */
+  replace(entries: Uint8Array): void {
+    let spare = this.#files.create(`${this.#path}.new`);
+    try {
+      spare.write(0, HEADER_BYTES + entries.length, Buffer.concat([header(this.#files), entries]), 0);
+      this.#files.rename(`${this.#path}.new`, this.#path);
+      [this.#file, spare] = [spare, this.#file];
+      this.#count = entries.length / ENTRY_BYTES;
+    } finally {
+      this.#closing = Promise.allSettled([this.#closing, spare[Symbol.asyncDispose]()]).then(() => {});
+    }
+  }
+
+  /** Makes the next opener act as after a power loss. */
+  revoke(): Promise<void> {
+    return this.#files.remove(this.#path);
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    await Promise.all([this.#closing, this.#file[Symbol.asyncDispose]()]);
+  }
+}

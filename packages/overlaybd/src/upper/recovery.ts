@@ -1,0 +1,79 @@
+import { join, resolve } from "node:path";
+import { setImmediate } from "node:timers/promises";
+import { OverlaybdError } from "../errors.ts";
+import { LENGTH_MASK, WORDS, ZEROED } from "../extents/extents.ts";
+import type { FileSystem } from "../io/file-system.ts";
+import { localFileSystem } from "../io/local-file-system.ts";
+import { SECTOR } from "../limits.ts";
+import { readHeader } from "../lsmt/log.ts";
+import type { Generation } from "./generation.ts";
+import { openGeneration, type Place } from "./generation-files.ts";
+import { Journal } from "./journal.ts";
+import { generationOf, parseListing, partPath } from "./names.ts";
+
+const COPY_SECTORS = 2048;
+
+/** Opens the generations that still count, oldest first, for `owner` to close. The files of the rest are removed. */
+export async function findGenerations(
+  place: Place,
+  owner: AsyncDisposableStack,
+  signal?: AbortSignal,
+): Promise<{ flushed: number; generations: Generation[] }> {
+  const { flushed, files } = parseListing(await place.files.list(place.directory));
+  const numbers = new Set(files.map(({ generation }) => generation).sort((a, b) => a - b));
+  const generations: Generation[] = [];
+  for (const number of numbers) {
+    const generation = number < flushed ? undefined : await openGeneration(place, number, number === flushed, signal);
+    if (generation) generations.push(owner.use(generation));
+  }
+  const stale = files.filter((file) => file.partial || !generations.some(({ number }) => number === file.generation));
+  // A process that was killed may have left the last marker unsynced, and the older files must outlast that.
+  if (stale.length > 0) await place.files.syncDirectory(place.directory);
+  for (const { name } of stale) await place.files.remove(join(place.directory, name));
+  return { flushed, generations };
+}
+
+/** Copies into `target` whatever `older` says and `target` does not. */
+export async function absorb(target: Generation, older: Generation, signal?: AbortSignal): Promise<void> {
+  const extents = older.extents();
+  const buffer = Buffer.allocUnsafeSlow(COPY_SECTORS * SECTOR);
+  let sectorsThisTurn = 0;
+  for (let at = 0; at < extents.length; at += WORDS) {
+    for (const { start, sectors } of target.gaps(extents[at], extents[at + 2] & LENGTH_MASK, COPY_SECTORS)) {
+      const from = (extents[at + 1] + start - extents[at]) * SECTOR;
+      if (extents[at + 2] & ZEROED) target.zero(start, sectors, false);
+      else {
+        if (!older.data.tryRead(from, sectors * SECTOR, buffer, 0))
+          await older.data.read(from, sectors * SECTOR, buffer, 0);
+        target.write(start * SECTOR, sectors * SECTOR, buffer, 0);
+        sectorsThisTurn += sectors;
+      }
+      if (sectorsThisTurn < COPY_SECTORS) continue;
+      sectorsThisTurn = 0;
+      await setImmediate(undefined, { signal });
+    }
+  }
+}
+
+export async function snapshotSurvivedOn(files: FileSystem, directory: string, path: string): Promise<boolean> {
+  await using file = await files.open(path);
+  const header = file && (await readHeader(file).catch(unlessDamaged));
+  const number = generationOf(header?.uuid);
+  if (!Number.isInteger(number)) return false;
+  if (number < parseListing(await files.list(directory)).flushed) return true;
+  await using journal = await Journal.open(files, partPath(directory, number, "journal"));
+  return journal !== undefined;
+}
+
+function unlessDamaged(error: unknown): undefined {
+  if (error instanceof OverlaybdError && error.code === "OVERLAYBD_CORRUPT") return undefined;
+  throw error;
+}
+
+/**
+ * After a crash, and before the upper is opened again, says whether `snapshot(path)` left a whole layer. If it did, put
+ * the layer on the lowers. If not, delete whatever is at `path`: the upper still holds every write that had to survive.
+ */
+export function snapshotSurvived(upper: string, path: string): Promise<boolean> {
+  return snapshotSurvivedOn(localFileSystem, resolve(upper), path);
+}

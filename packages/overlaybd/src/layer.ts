@@ -41,6 +41,9 @@ export interface OpenLayerOptions {
 }
 
 async function describe(blob: ByteSource, log: ByteSource | undefined, signal?: AbortSignal): Promise<SharedLayer> {
+  // All else that opening needs is near the end. A source with a cache fetches that while the head is on its way.
+  const tail = readBytes(blob, Math.max(blob.size - 1, 0), Math.min(blob.size, 1), signal).catch(() => {});
+  await using _ = { [Symbol.asyncDispose]: async () => void (await tail) };
   const encodings = log ? {} : await readEncodings(blob, signal);
   const stream = decoded(blob, encodings);
   const found = (kind: LayerKind, header: Header): SharedLayer => ({ blobSize: blob.size, encodings, kind, header });

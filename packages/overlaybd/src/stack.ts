@@ -1,12 +1,21 @@
 import type { ByteSource } from "./byte-source.ts";
 import { invalidArgument, OverlaybdError } from "./errors.ts";
-import { buildIndex, type IndexArrays } from "./extents/extent-index.ts";
-import { type Extent, type Extents, joinedExtents } from "./extents/extents.ts";
+import { buildIndex, findExtent, type IndexArrays } from "./extents/extent-index.ts";
+import {
+  type Extent,
+  type Extents,
+  joinedExtents,
+  LAYER_SHIFT,
+  LENGTH_MASK,
+  WORDS,
+  ZEROED,
+} from "./extents/extents.ts";
 import { overlayAll } from "./extents/overlay.ts";
 import { Layer, type LayerSource, type SharedLayer } from "./layer.ts";
-import { checkWithin, isWithin, LAYERS_MAX } from "./limits.ts";
+import { checkWithin, isWithin, LAYERS_MAX, SECTOR } from "./limits.ts";
 import { References } from "./references.ts";
 import { forEachConcurrently } from "./tasks.ts";
+import type { TraceRecord } from "./trace.ts";
 import { type Miss, readMisses, View } from "./view.ts";
 
 const CONCURRENT_LAYERS = 32;
@@ -105,6 +114,22 @@ export class Stack implements ByteSource {
   /** The ranges that some layer decides, in order. The rest reads as zeros. */
   extents(): Iterable<Extent> {
     return { [Symbol.iterator]: () => joinedExtents(this.index.extents, this.size) };
+  }
+
+  /** The reads of its layers that a read of this range would make. It does no I/O. */
+  locate(position: number, length: number): TraceRecord[] {
+    checkWithin(this.name, position, length, this.size);
+    const { extents } = this.index;
+    const records: TraceRecord[] = [];
+    for (let at = findExtent(this.index, Math.floor(position / SECTOR)); at < extents.length; at += WORDS) {
+      const meta = extents[at + 2];
+      const start = Math.max(position, extents[at] * SECTOR);
+      const end = Math.min(position + length, (extents[at] + (meta & LENGTH_MASK)) * SECTOR);
+      if (start >= end) break;
+      const offset = start + (extents[at + 1] - extents[at]) * SECTOR;
+      if (!(meta & ZEROED)) records.push({ layer: meta >>> LAYER_SHIFT, offset, length: end - start });
+    }
+    return records;
   }
 
   /** Reads any range if that needs no waiting, and allocates nothing. After `false`, call `read`. */

@@ -1,0 +1,39 @@
+import { invalidArgument } from "./errors.ts";
+import { LocalFile } from "./io/local-file.ts";
+import { LayerWriter, type OutputOptions, type WrittenLayer } from "./layer-writer.ts";
+import { SECTOR } from "./limits.ts";
+import type { WorkOptions } from "./tasks.ts";
+
+const CHUNK_BYTES = 2 * 1024 * 1024;
+
+/** Makes a layer of a raw disk image. Holes are never read; they and pages of zeros become zeroed entries. */
+export async function packRawImage(
+  raw: string,
+  path: string,
+  options: OutputOptions & WorkOptions = {},
+): Promise<WrittenLayer> {
+  await using image = await LocalFile.open(raw, "r");
+  const { size } = image;
+  if (size % SECTOR !== 0) {
+    throw invalidArgument(
+      `${raw} has ${size} bytes, and a disk has whole sectors. Pad it with 'truncate -s %${SECTOR}'.`,
+    );
+  }
+  await using writer = await LayerWriter.create(path, { ...options, size });
+  const buffer = Buffer.allocUnsafeSlow(CHUNK_BYTES);
+  let position = 0;
+  for (const extent of image.dataExtents()) {
+    const start = Math.min(Math.max(position, extent.position - (extent.position % SECTOR)), size);
+    const end = Math.min(Math.ceil((extent.position + extent.length) / SECTOR) * SECTOR, size);
+    await writer.writeZeroes(position, start - position);
+    for (position = start; position < end; ) {
+      const length = Math.min(CHUNK_BYTES, end - position);
+      await image.read(position, length, buffer, 0, options.signal);
+      await writer.write(position, buffer.subarray(0, length));
+      position += length;
+      options.onProgress?.(position, size);
+    }
+  }
+  await writer.writeZeroes(position, size - position);
+  return await writer.finish();
+}

@@ -1,0 +1,117 @@
+// The guest kernel's interface on x86-64.
+import { constants } from "node:os";
+
+export const SYS = {
+  read: 0,
+  write: 1,
+  open: 2,
+  close: 3,
+  stat: 4,
+  fstat: 5,
+  lstat: 6,
+  ioctl: 16,
+  pread: 17,
+  pwrite: 18,
+  access: 21,
+  dup2: 33,
+  sendfile: 40,
+  socket: 41,
+  connect: 42,
+  setsockopt: 54,
+  execve: 59,
+  fcntl: 72,
+  ftruncate: 77,
+  chdir: 80,
+  rename: 82,
+  mkdir: 83,
+  unlink: 87,
+  readlink: 89,
+  chmod: 90,
+  fchown: 93,
+  setuid: 105,
+  setgid: 106,
+  setsid: 112,
+  setgroups: 116,
+  statfs: 137,
+  sync: 162,
+  sethostname: 170,
+  fsetxattr: 190,
+  getxattr: 191,
+  listxattr: 194,
+  flistxattr: 196,
+  fremovexattr: 199,
+  getdents: 217,
+  clock_settime: 227,
+  inotify_add_watch: 254,
+  inotify_rm_watch: 255,
+  openat: 257,
+  fchownat: 260,
+  unlinkat: 263,
+  linkat: 265,
+  fchmodat: 268,
+  utimensat: 280,
+  fallocate: 285,
+  pipe2: 293,
+  inotify_init1: 294,
+  open_tree: 428,
+  close_range: 436,
+} as const;
+
+export const ERRNO: typeof constants.errno = constants.errno;
+
+export const O = {
+  RDONLY: 0,
+  WRONLY: 1,
+  RDWR: 2,
+  CREAT: 0o100,
+  EXCL: 0o200,
+  NOCTTY: 0o400,
+  NONBLOCK: 0o4000,
+  DIRECTORY: 0o200000,
+  NOFOLLOW: 0o400000,
+  CLOEXEC: 0o2000000,
+  TMPFILE: 0o20200000,
+} as const;
+
+/** Whatever lies at a path, opening it so neither waits for a peer nor takes a terminal. */
+export const O_SAFE = O.CLOEXEC | O.NONBLOCK | O.NOCTTY;
+
+export const AT = { FDCWD: -100, REMOVEDIR: 0x200, EMPTY_PATH: 0x1000 } as const;
+export const PATH_MAX = 4096;
+export const STAT_BYTES = 144;
+
+export type FileKind = "file" | "directory" | "symlink" | "other";
+
+export interface FileStatus {
+  readonly kind: FileKind;
+  /** With the bits for the type. */
+  readonly mode: number;
+  readonly uid: number;
+  readonly gid: number;
+  readonly size: number;
+  readonly modifiedAt: Date;
+}
+
+const KINDS: Record<number, FileKind> = { 4: "directory", 8: "file", 10: "symlink" };
+/** The years 1 to 9999, which every format for times can hold. */
+const SECONDS = { min: -62135596800, max: 253402300799 };
+
+export const kindOf = (type: number): FileKind => KINDS[type] ?? "other";
+const clamp = (value: bigint, min: number, max: number): number => Math.min(max, Math.max(min, Number(value)));
+
+export function parseStat(bytes: Buffer): FileStatus {
+  const mode = bytes.readUInt32LE(24);
+  const seconds = clamp(bytes.readBigInt64LE(88), SECONDS.min, SECONDS.max);
+  return {
+    kind: kindOf(mode >>> 12),
+    mode,
+    uid: bytes.readUInt32LE(28),
+    gid: bytes.readUInt32LE(32),
+    size: clamp(bytes.readBigInt64LE(48), 0, Number.MAX_SAFE_INTEGER),
+    modifiedAt: new Date(seconds * 1000 + clamp(bytes.readBigInt64LE(96), 0, 999_999_999) / 1e6),
+  };
+}
+
+export function longs(...values: number[]): Buffer {
+  return Buffer.from(new BigInt64Array(values.map(BigInt)).buffer);
+}

@@ -1,0 +1,60 @@
+import type { Duplex } from "node:stream";
+import { codeOf } from "../errors.ts";
+import { Batch } from "./batch.ts";
+import type { Channel } from "./channel.ts";
+import { systemError } from "./errors.ts";
+import { ERRNO, O, SYS } from "./linux.ts";
+import { words } from "./protocol.ts";
+import { GuestStream } from "./stream.ts";
+
+const AF = { INET: 2, INET6: 10 };
+const SOCK_STREAM = 1;
+const IPPROTO_TCP = 6;
+const TCP_NODELAY = 1;
+
+function loopback(family: number, port: number): Buffer {
+  const address = Buffer.alloc(family === AF.INET ? 16 : 28);
+  address.writeUInt16LE(family, 0);
+  address.writeUInt16BE(port, 2);
+  if (family === AF.INET) address.set([127, 0, 0, 1], 4);
+  else address[23] = 1;
+  return address;
+}
+
+async function connectOver(channel: Channel, family: number, port: number): Promise<Duplex> {
+  const subject = `Port ${port} of the sandbox`;
+  const stream = new GuestStream(channel, { subject });
+  try {
+    const address = loopback(family, port);
+    const batch = new Batch();
+    const fd = batch.call(SYS.socket, [family, SOCK_STREAM | O.NONBLOCK | O.CLOEXEC, 0], {
+      opens: "for-batch",
+      subject,
+    });
+    batch.call(SYS.setsockopt, [fd, IPPROTO_TCP, TCP_NODELAY, words(1), 4]);
+    // On loopback the handshake is over by the second call, unless the listener's queue is full.
+    batch.call(SYS.connect, [fd, address, address.length], { subject, tolerate: ERRNO.EINPROGRESS });
+    batch.call(SYS.connect, [fd, address, address.length], { subject, tolerate: ERRNO.EALREADY });
+    stream.attach(batch, fd);
+    await channel.run(batch, { inOrder: true });
+    return stream;
+  } catch (error) {
+    stream.destroy();
+    throw error;
+  }
+}
+
+/** Tries IPv6 second, since a server that listens on `localhost` may have taken only that. */
+export async function connectTcp(channel: Channel, port: number): Promise<Duplex> {
+  try {
+    return await connectOver(channel, AF.INET, port);
+  } catch (error) {
+    if (codeOf(error) !== "ECONNREFUSED") throw error;
+  }
+  try {
+    return await connectOver(channel, AF.INET6, port);
+  } catch (error) {
+    if (codeOf(error)?.startsWith("GUEST_")) throw error;
+    throw systemError(ERRNO.ECONNREFUSED, `Port ${port} of the sandbox`);
+  }
+}

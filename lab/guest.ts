@@ -1,0 +1,92 @@
+import { type ChildProcess, execFileSync, spawn } from "node:child_process";
+import { once } from "node:events";
+import { existsSync, mkdtempDisposableSync, readFileSync } from "node:fs";
+import { availableParallelism, tmpdir } from "node:os";
+import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
+import { buildRoot, CACHE } from "./root.ts";
+
+const VIRTIOFSD_PLACES = ["/usr/libexec/virtiofsd", "/usr/lib/qemu/virtiofsd"];
+const MEMORY = "3G";
+const SCRATCH_SIZE = "16G";
+const CPUS_MAX = 4;
+const KERNEL_ARGUMENTS = [
+  "root=lab rootfstype=virtiofs rw init=/lab/init console=ttyS0 loglevel=3",
+  // A fault in a driver ends the run, instead of leaving it to hang.
+  "oops=panic panic=-1",
+  // Emulation makes these costly, and nothing in the lab needs them.
+  "mitigations=off nokaslr norandmaps init_on_alloc=0 cryptomgr.notests no_timer_check tsc=reliable",
+].join(" ");
+
+export interface GuestOptions {
+  readonly timeoutMs: number;
+  readonly signal?: AbortSignal;
+  /** Gets each piece of the console's output. */
+  readonly onOutput: (text: string) => void;
+}
+
+function labError(message: string): Error {
+  return Object.assign(new Error(message), { code: "LAB" });
+}
+
+/** The child dies with this process, however that ends, and is killed when `resources` are disposed of. */
+function start(resources: AsyncDisposableStack, directory: string, command: readonly string[]): ChildProcess {
+  const child = spawn("setpriv", ["--pdeathsig", "KILL", ...command], {
+    cwd: directory,
+    stdio: ["ignore", "pipe", "inherit"],
+  });
+  const closed = once(child, "close").catch(() => {});
+  resources.defer(async () => {
+    child.kill("SIGKILL");
+    await closed;
+  });
+  return child;
+}
+
+function qemuCommand(): string[] {
+  return [
+    ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "max", "-M", "q35,memory-backend=ram"],
+    ["-smp", `${Math.min(CPUS_MAX, Math.max(2, availableParallelism()))}`, "-m", MEMORY],
+    ["-object", `memory-backend-memfd,id=ram,size=${MEMORY},share=on`],
+    ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"],
+    ["-chardev", "socket,id=root,path=root.sock", "-device", "vhost-user-fs-pci,chardev=root,tag=lab"],
+    ["-drive", "file=scratch.img,format=raw,if=virtio,cache=unsafe"],
+    ["-kernel", join(CACHE, "kernel/vmlinux"), "-append", KERNEL_ARGUMENTS],
+  ].flat();
+}
+
+/**
+ * Runs a command as root in an emulated guest that has its own ublk and KVM, and gives its exit status. The guest sees
+ * the host's programs and the checkout at their own paths, read-only, and has no network. `TMPDIR` is an ext4 disk.
+ */
+export async function runInGuest(command: readonly string[], options: GuestOptions): Promise<number> {
+  const virtiofsd = VIRTIOFSD_PLACES.find((path) => existsSync(path));
+  if (virtiofsd === undefined || !existsSync(join(CACHE, "kernel/vmlinux"))) {
+    throw labError("The lab needs virtiofsd and the guest kernel. Run 'scripts/setup.sh --tests'.");
+  }
+  if (process.getuid?.() !== 0) throw labError("The lab needs root.");
+  await using resources = new AsyncDisposableStack();
+  const directory = resources.use(mkdtempDisposableSync(join(tmpdir(), "varve-lab-"))).path;
+  const root = join(directory, "root");
+  const shared = buildRoot(root, command);
+  const formatting = ["-q", "-t", "ext4", "-O", "^has_journal", join(directory, "scratch.img"), SCRATCH_SIZE];
+  execFileSync("mke2fs", formatting, { stdio: ["ignore", "ignore", "inherit"] });
+
+  const share = join(import.meta.dirname, "share.sh");
+  const server = start(resources, directory, ["unshare", "--mount", share, root, "root.sock", virtiofsd, ...shared]);
+  while (!existsSync(join(directory, "root.sock"))) {
+    if (server.exitCode !== null) throw labError("virtiofsd did not start, for the reason above.");
+    await setTimeout(10);
+  }
+  const qemu = start(resources, directory, qemuCommand());
+  qemu.stdout?.setEncoding("utf8").on("data", options.onOutput);
+  const timeout = AbortSignal.timeout(options.timeoutMs);
+  try {
+    await once(qemu, "close", { signal: AbortSignal.any(options.signal ? [timeout, options.signal] : [timeout]) });
+  } catch {
+    throw labError(timeout.aborted ? `The lab guest did not finish in ${options.timeoutMs / 1000} s.` : "Interrupted.");
+  }
+  const status = join(root, "lab/status");
+  if (!existsSync(status)) throw labError("The lab guest ended before its command did, for the reason above.");
+  return Number(readFileSync(status, "utf8"));
+}

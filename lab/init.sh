@@ -1,0 +1,26 @@
+#!/bin/sh
+# PID 1 of the lab guest. It runs /lab/command and leaves the exit status in /lab/status.
+export PATH=/lab/bin:/usr/sbin:/usr/bin:/sbin:/bin
+(
+  set -e
+  mount -t proc proc /proc
+  mount -t sysfs sysfs /sys
+  mountpoint -q /dev || mount -t devtmpfs devtmpfs /dev
+  mkdir -p /dev/pts /dev/shm
+  mount -t devpts devpts /dev/pts
+  mount -t tmpfs tmpfs /dev/shm
+  mount -t tmpfs tmpfs /run
+  mount -t cgroup2 cgroup2 /sys/fs/cgroup
+  ln -s /proc/self/fd /dev/fd
+  stty -onlcr
+  echo /lab/bin/modprobe >/proc/sys/kernel/modprobe
+  modprobe -a virtio_blk ublk_drv kvm-amd
+  mount -o nobarrier /dev/vda /scratch
+  ip link set lo up
+  ulimit -n 65536
+  set +e
+  sh /lab/command
+  echo $? >/lab/status
+)
+echo o >/proc/sysrq-trigger
+sleep 60

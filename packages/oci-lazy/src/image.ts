@@ -1,4 +1,6 @@
+import type { RetryPolicy } from "@varve/overlaybd/remote";
 import type { Layer, LayerStore } from "./layer-store.ts";
+import type { LayerOpener } from "./lazy/opener.ts";
 import type { RegistryAccess } from "./location.ts";
 
 /** What an image says about the processes that run in it. What it leaves out is empty. */
@@ -23,6 +25,8 @@ export interface ImageOptions {
   readonly platform?: string;
   /** Overrides what the environment says. */
   readonly access?: RegistryAccess;
+  /** How long to bear with a registry that fails. */
+  readonly retry?: RetryPolicy;
   readonly signal?: AbortSignal;
   readonly onProgress?: (progress: ImageProgress) => void;
 }
@@ -31,6 +35,10 @@ export interface PrepareOptions extends ImageOptions {
   readonly store: LayerStore;
   /** The least size of a converted file system, in bytes: 64 GiB by default. It grows if the image needs more. */
   readonly diskSize?: number;
+  /** The most bytes that one layer's tar may expand to: 128 GiB by default. */
+  readonly layerSizeMax?: number;
+  /** Reads remote layers. By default one without a cache. */
+  readonly opener?: LayerOpener;
 }
 
 /** An image as a stack of overlaybd layers that hold one file system. */

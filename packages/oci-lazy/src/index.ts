@@ -1,3 +1,26 @@
+export type { Aspect, FileChange } from "./diff/change.ts";
+export { type DiffOptions, diffStacks } from "./diff/diff.ts";
+export { DirectoryLayerStore } from "./directory-store.ts";
+export { ImageError, type ImageErrorCode } from "./errors.ts";
+export { type ExportOptions, exportImage } from "./export.ts";
 export type { ImageConfig, ImageOptions, ImageProgress, PreparedImage, PrepareOptions } from "./image.ts";
+export { type ImageDescription, inspectImage } from "./inspect.ts";
 export type { Layer, LayerFile, LayerStore } from "./layer-store.ts";
-export { type LayerLocation, layerLocationSchema, type RegistryAccess, withoutSecrets } from "./location.ts";
+export { LayerOpener, type WarmOptions } from "./lazy/opener.ts";
+export {
+  type LayerLocation,
+  layerIdentity,
+  layerLocationSchema,
+  type RegistryAccess,
+  withoutSecrets,
+} from "./location.ts";
+export { type LayoutImage, writeOciLayout } from "./oci/layout.ts";
+export { prepareImage } from "./prepare.ts";
+export {
+  type ConvertOptions,
+  convertImage,
+  type PublishedImage,
+  publishImage,
+  type StackImage,
+} from "./publish/publish.ts";
+export { type ImageReference, parseImageReference } from "./reference.ts";

@@ -35,12 +35,40 @@ export const layerLocationSchema = z.discriminatedUnion("type", [
     size: z.int().nonnegative(),
     access: registryAccessSchema.optional(),
   }),
+  z.object({
+    type: z.literal("s3"),
+    bucket: z.string().min(1).max(2048),
+    key: z.string().min(1).max(1024),
+    digest: digestSchema,
+    size: z.int().nonnegative(),
+    /** For a service other than AWS. Buckets are then addressed by path. */
+    endpoint: z.url({ protocol: /^https?$/ }).optional(),
+    region: z.string().optional(),
+    /** By default, the reading process finds them as every AWS tool does. */
+    credentials: z
+      .object({ accessKeyId: z.string(), secretAccessKey: z.string(), sessionToken: z.string().optional() })
+      .optional(),
+  }),
 ]);
 
 /** Where a layer's bytes are, as plain JSON. It may hold a password: show it only through `withoutSecrets`. */
 export type LayerLocation = z.infer<typeof layerLocationSchema>;
 
+export type RemoteLocation = Exclude<LayerLocation, { type: "file" }>;
+
+/** Equal for locations that are known to hold the same bytes. It holds no secret. */
+export function layerIdentity(location: LayerLocation): string {
+  // A range cannot be checked against a digest, so one server's word for a digest is not taken for another's.
+  if (location.type === "file") return `file:${location.path}`;
+  if (location.type === "registry") return `registry:${location.registry}@${location.digest}`;
+  return `s3:${location.endpoint ?? ""}/${location.bucket}@${location.digest}`;
+}
+
 export function withoutSecrets(location: LayerLocation): LayerLocation {
+  if (location.type === "s3") {
+    const { credentials: _, ...rest } = location;
+    return rest;
+  }
   if (location.type !== "registry" || !location.access?.credentials) return location;
   const { credentials: _, ...access } = location.access;
   return { ...location, access };

@@ -1,0 +1,48 @@
+export type ImageErrorCode =
+  | "IMAGE_BAD_REFERENCE"
+  | "IMAGE_NOT_FOUND"
+  | "IMAGE_LOGIN_REFUSED"
+  | "IMAGE_WRONG_PLATFORM"
+  | "IMAGE_DIGEST_MISMATCH"
+  /** A manifest, config, layer or file system that breaks its format. */
+  | "IMAGE_INVALID"
+  | "IMAGE_UNSUPPORTED"
+  | "IMAGE_LIMIT"
+  /** A registry that cannot be reached or trusted, or that refuses for a reason of its own. */
+  | "IMAGE_REGISTRY"
+  /** A setting of this machine, such as an auth file, or a fault of this machine, such as a full disk. */
+  | "IMAGE_LOCAL";
+
+export class ImageError extends Error {
+  override readonly name = "ImageError";
+  readonly code: ImageErrorCode;
+
+  constructor(code: ImageErrorCode, message: string, options?: ErrorOptions) {
+    super(message, options);
+    this.code = code;
+  }
+}
+
+export function errorCode(error: unknown): string | undefined {
+  return error instanceof Error && "code" in error && typeof error.code === "string" ? error.code : undefined;
+}
+
+export function errorMessage(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}
+
+/** Quotes text from an image or a server, so that it can neither flood nor steer a terminal. */
+export function quoted(text: string): string {
+  const shown = text.length > 300 ? `${text.slice(0, 300)}…` : text;
+  return JSON.stringify(shown).replace(/\p{Cc}/gu, "?");
+}
+
+/** Gives `undefined` in place of a file that does not exist. */
+export async function ifExists<T>(work: Promise<T>): Promise<T | undefined> {
+  try {
+    return await work;
+  } catch (error) {
+    if (errorCode(error) === "ENOENT" || errorCode(error) === "ENOTDIR") return undefined;
+    throw error;
+  }
+}

@@ -1,0 +1,109 @@
+import { createHash } from "node:crypto";
+import type { MessagePort } from "node:worker_threads";
+import type { ByteSource } from "../byte-source.ts";
+import { BlobLoader, type ByteRange, type OpenBlob, type PrefetchOptions } from "./blob-loader.ts";
+import { type CacheLink, serveLink } from "./cache-link.ts";
+import { CachedSource } from "./cached-source.ts";
+import { ChunkStore } from "./chunk-store.ts";
+import { Downloads } from "./downloads.ts";
+import { closedError } from "./errors.ts";
+import type { RemoteBlob } from "./remote-blob.ts";
+import type { RetryPolicy } from "./retry.ts";
+import { CHUNK_SIZE, KEY_WORDS } from "./slot-table.ts";
+import { Traffic } from "./traffic.ts";
+
+export interface ChunkCacheOptions extends RetryPolicy {
+  /** Made if missing. One process uses it at a time. */
+  readonly directory: string;
+  /** The most that the directory ever takes: from 1 MiB to 2 TiB. It may differ from the last run's. */
+  readonly limitBytes: number;
+}
+
+/**
+ * A bounded disk cache for any number of remote blobs. The thread that opens it does all fetching and eviction; other
+ * threads read it through a `link`. It keeps nothing in memory for a blob that nobody has open.
+ */
+export class ChunkCache implements AsyncDisposable {
+  readonly limitBytes: number;
+  readonly #store: ChunkStore;
+  readonly #policy: RetryPolicy;
+  readonly #blobs = new Map<string, OpenBlob & { users: number }>();
+  readonly #servers = new Map<string, { traffic: Traffic; users: number }>();
+  readonly #ports = new Set<MessagePort>();
+  readonly #clock: NodeJS.Timeout;
+  #closed = false;
+
+  private constructor(store: ChunkStore, options: ChunkCacheOptions) {
+    this.#store = store;
+    this.limitBytes = options.limitBytes;
+    this.#policy = { deadlineMs: options.deadlineMs, stallMs: options.stallMs };
+    this.#clock = setInterval(() => store.table.passSecond(), 1000).unref();
+  }
+
+  static async open(options: ChunkCacheOptions): Promise<ChunkCache> {
+    return new ChunkCache(await ChunkStore.open(options.directory, options.limitBytes), options);
+  }
+
+  get usedBytes(): number {
+    return this.#store.usedBytes;
+  }
+
+  /** Whether blobs of these sizes can all be in the cache at once. */
+  canHold(sizes: readonly number[]): boolean {
+    return sizes.reduce((chunks, size) => chunks + Math.ceil(size / CHUNK_SIZE), 0) <= this.#store.slotCount;
+  }
+
+  /** Reads a blob through the cache. Opening asks the server nothing. */
+  source(blob: RemoteBlob): ByteSource {
+    return new CachedSource(this.#store.table, this.#store.fd, this.#loader(blob));
+  }
+
+  /** Brings ranges of a blob into the cache, in about the order given, behind reads from the same server. */
+  async prefetch(blob: RemoteBlob, ranges: Iterable<ByteRange>, options: PrefetchOptions = {}): Promise<void> {
+    await using loader = this.#loader(blob);
+    await loader.prefetch(ranges, options);
+  }
+
+  /** Serves a `CacheClient` on another thread. `resolve` runs on this one, for each description that the client opens. */
+  link<Description>(resolve: (description: Description) => RemoteBlob | Promise<RemoteBlob>): CacheLink {
+    const { near, far } = serveLink(async (description) => this.#loader(await resolve(description as Description)));
+    this.#ports.add(near);
+    near.on("close", () => this.#ports.delete(near));
+    return { port: far, memory: this.#store.table.memory, fd: this.#store.fd };
+  }
+
+  /** Fails the reads that are waiting, and all later ones. */
+  async [Symbol.asyncDispose](): Promise<void> {
+    if (this.#closed) return;
+    this.#closed = true;
+    clearInterval(this.#clock);
+    for (const port of this.#ports) port.close();
+    for (const { downloads } of this.#blobs.values()) downloads.close(closedError());
+    await this.#store[Symbol.asyncDispose]();
+  }
+
+  #loader(blob: RemoteBlob): BlobLoader {
+    if (this.#closed) throw closedError();
+    // With the size in the key, a false size cannot leave a short last chunk for honest readers.
+    const identity = `${blob.size} ${blob.id}`;
+    const server = this.#servers.get(blob.server) ?? { traffic: new Traffic(), users: 0 };
+    const open = this.#blobs.get(identity) ?? this.#openBlob(identity, server.traffic);
+    this.#servers.set(blob.server, server);
+    this.#blobs.set(identity, open);
+    server.users++;
+    open.users++;
+    return new BlobLoader(this.#store, blob, open, () => {
+      if (--server.users === 0) this.#servers.delete(blob.server);
+      if (--open.users > 0) return;
+      this.#blobs.delete(identity);
+      open.downloads.close(closedError());
+    });
+  }
+
+  #openBlob(identity: string, traffic: Traffic): OpenBlob & { users: number } {
+    const hash = createHash("sha256").update(identity).digest();
+    const key = Int32Array.from({ length: KEY_WORDS }, (_, word) => hash.readInt32LE(4 * word));
+    this.#store.table.endVisits(key);
+    return { key, traffic, downloads: new Downloads(this.#store, key, traffic, this.#policy), users: 0 };
+  }
+}

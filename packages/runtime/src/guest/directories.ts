@@ -134,6 +134,5 @@ export async function removeTree(channel: Channel, path: string, signal?: AbortS
       return undefined;
     });
   };
-  if (path.includes("\0")) throw new GuestError("BAD_ARGUMENT", "A path cannot hold NUL.");
   await removeAll(AT.FDCWD, [Buffer.from(path)], "/", 0);
 }

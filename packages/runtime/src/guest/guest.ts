@@ -4,9 +4,11 @@ import { Batch } from "./batch.ts";
 import { Channel } from "./channel.ts";
 import { type ProcessDefaults, resolvePath } from "./defaults.ts";
 import { GuestError } from "./errors.ts";
+import { Files } from "./files.ts";
 import { listHostname, prepareImage } from "./image-setup.ts";
 import { SYS } from "./linux.ts";
 import { freezeDisk, reseed, setClock, setHostname, thawDisk } from "./machine.ts";
+import { type GuestMetrics, Meter } from "./metrics.ts";
 import { Processes } from "./processes.ts";
 import type { SpawnOptions } from "./spawn.ts";
 import { connectTcp } from "./tcp.ts";
@@ -42,15 +44,19 @@ export interface GuestUser {
 export class Guest {
   readonly defaults: ProcessDefaults;
   readonly processes: Processes;
+  readonly files: Files;
   readonly #channel: Channel;
   readonly #accounts: Accounts;
+  readonly #meter: Meter;
   readonly #hostname: string;
 
   private constructor(channel: Channel, { defaults, hostname }: ConnectOptions) {
     this.defaults = defaults;
     this.#channel = channel;
     this.#accounts = new Accounts(channel);
+    this.#meter = new Meter(channel);
     this.#hostname = hostname;
+    this.files = new Files(channel);
     this.processes = new Processes(channel, this.#accounts, defaults, () => listHostname(channel, hostname));
   }
 
@@ -72,7 +78,7 @@ export class Guest {
       // These fail only with the connection, which `closed` reports. The clock is set before any later request runs.
       if (performance.now() - sentAt > CLOCK_SLACK_MS) guest.setClock().catch(() => {});
       // An earlier host may have died while it had the disk frozen.
-      if (!options.reseed) guest.thawDisk().catch(() => {});
+      guest.thawDisk().catch(() => {});
       return guest;
     } catch (error) {
       abort();
@@ -136,6 +142,10 @@ export class Guest {
       if (bytes > RUN_OUTPUT_BYTES_MAX) break;
     }
     throw new GuestError("LIMIT_EXCEEDED", `'${argv[0]}' wrote more than 16 MiB. Spawn it and read as it runs.`);
+  }
+
+  metrics(): Promise<GuestMetrics> {
+    return this.#meter.read();
   }
 
   /** Connects to a port on the guest's loopback. `ECONNREFUSED` means that nothing listens there. */

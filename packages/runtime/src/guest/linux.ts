@@ -12,7 +12,6 @@ export const SYS = {
   ioctl: 16,
   pread: 17,
   pwrite: 18,
-  access: 21,
   dup2: 33,
   sendfile: 40,
   socket: 41,
@@ -25,9 +24,11 @@ export const SYS = {
   rename: 82,
   mkdir: 83,
   unlink: 87,
+  symlink: 88,
   readlink: 89,
   chmod: 90,
   fchown: 93,
+  lchown: 94,
   setuid: 105,
   setgid: 106,
   setsid: 112,
@@ -79,6 +80,7 @@ export const O_SAFE = O.CLOEXEC | O.NONBLOCK | O.NOCTTY;
 export const AT = { FDCWD: -100, REMOVEDIR: 0x200, EMPTY_PATH: 0x1000 } as const;
 export const PATH_MAX = 4096;
 export const STAT_BYTES = 144;
+export const STATFS_BYTES = 120;
 
 export type FileKind = "file" | "directory" | "symlink" | "other";
 

@@ -1,0 +1,114 @@
+// Everything that is addressed to a sandbox: envd, and the guest's own ports.
+import type { IncomingMessage, ServerResponse } from "node:http";
+import type { Duplex } from "node:stream";
+import { PortProxy } from "../proxy/port-proxy.ts";
+import { openTunnel, refuseUpgrade } from "../proxy/upgrades.ts";
+import { requireAccessToken, requireTrafficToken, SignedUrl } from "./access.ts";
+import { allowAnyOrigin, Envd } from "./envd.ts";
+import { HttpError, sandboxNotFound, toHttpError } from "./errors.ts";
+import { type Exchange, errorBody, sendJson } from "./http.ts";
+import { ENVD_PORT, isForSandbox, type Route, routeOf, splitUrl } from "./route.ts";
+import type { Logger, SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
+
+export type { SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
+
+/** The version that the SDKs must be told, since they choose their requests by it. */
+export const ENVD_VERSION = "0.6.13";
+
+export interface DataPlaneOptions {
+  /** Recognises the server's own keys, which are kept from guests. Any that has E2B's form is, without this. */
+  readonly isApiKey?: (text: string) => boolean;
+}
+
+/** Its server must have no `requestTimeout`: uploads and streams of input take as long as they take. */
+export interface DataPlane {
+  handles(request: IncomingMessage): boolean;
+  handle(request: IncomingMessage, response: ServerResponse): void;
+  upgrade(request: IncomingMessage, socket: Duplex, head: Buffer): void;
+  /** Cuts every request that is under way. Commands run on, and can be connected to again. */
+  close(): void;
+}
+
+export function createDataPlane(
+  sandboxes: SandboxDirectory,
+  logger: Logger,
+  options: DataPlaneOptions = {},
+): DataPlane {
+  const envd = new Envd(sandboxes, logger);
+  const proxy = new PortProxy(options.isApiKey);
+  const open = new Set<ServerResponse | Duplex>();
+
+  const track = (connection: ServerResponse | Duplex): AbortSignal => {
+    const gone = new AbortController();
+    open.add(connection);
+    connection.once("close", () => {
+      open.delete(connection);
+      if (!connection.writableFinished) gone.abort();
+    });
+    return gone.signal;
+  };
+
+  const find = (request: IncomingMessage, { sandboxId, url }: Route): SandboxAccess => {
+    if (!sandboxId) return new SignedUrl(request.method, splitUrl(url).query).findSigner(sandboxes);
+    const sandbox = sandboxes.find(sandboxId);
+    if (!sandbox) throw sandboxNotFound(sandboxId);
+    return sandbox;
+  };
+
+  const explain = (error: unknown, sandboxId: string | undefined): HttpError => {
+    const known = toHttpError(error, sandboxId);
+    if (!known) logger.error({ err: error, sandboxId }, "a request to a sandbox failed");
+    return known ?? new HttpError(500, "The server failed. Its log says why.");
+  };
+
+  const serve = async (exchange: Exchange): Promise<void> => {
+    const { request, response, signal } = exchange;
+    let sandboxId: string | undefined;
+    try {
+      const route = routeOf(request, sandboxes);
+      if (route.port === ENVD_PORT && allowAnyOrigin(exchange)) return;
+      const sandbox = find(request, route);
+      sandboxId = sandbox.id;
+      if (route.port === ENVD_PORT) return await envd.serve(exchange, sandbox, route.url);
+      requireTrafficToken(request, sandbox);
+      await proxy.forward(exchange, { ...route, sandbox, guest: await sandboxes.enter(sandbox.id, { signal }) });
+    } catch (error) {
+      if (signal.aborted) return;
+      const refusal = explain(error, sandboxId);
+      if (response.headersSent) response.destroy();
+      else sendJson(response, refusal.status, errorBody(refusal));
+    } finally {
+      // A client reads the reply only once it has been able to send its body.
+      if (!request.complete) request.unpipe().resume();
+    }
+  };
+
+  const upgrade = async (request: IncomingMessage, socket: Duplex, head: Buffer): Promise<void> => {
+    socket.on("error", () => socket.destroy());
+    if (head.length > 0) socket.unshift(head);
+    const signal = track(socket);
+    let sandboxId: string | undefined;
+    try {
+      const route = routeOf(request, sandboxes);
+      const sandbox = find(request, route);
+      sandboxId = sandbox.id;
+      if (route.port === ENVD_PORT) requireAccessToken(request, sandbox);
+      else requireTrafficToken(request, sandbox);
+      const target = { ...route, sandbox, guest: await sandboxes.enter(sandbox.id, { signal }) };
+      if (route.port === ENVD_PORT) await openTunnel(request, socket, target);
+      else await proxy.upgrade(request, socket, target, signal);
+    } catch (error) {
+      if (!signal.aborted) refuseUpgrade(socket, explain(error, sandboxId));
+    }
+  };
+
+  return {
+    handles: (request) => isForSandbox(request, sandboxes),
+    handle: (request, response) => void serve({ request, response, signal: track(response) }),
+    upgrade: (request, socket, head) => void upgrade(request, socket, head),
+    close() {
+      envd[Symbol.dispose]();
+      for (const connection of open) connection.destroy();
+    },
+  };
+}

@@ -1,0 +1,65 @@
+// Which sandbox and port a request is for.
+import type { IncomingMessage } from "node:http";
+import { HttpError } from "./errors.ts";
+import { headerOf } from "./http.ts";
+import type { SandboxDirectory } from "./sandboxes.ts";
+
+export const ENVD_PORT = 49983;
+export const ID_HEADERS: readonly string[] = ["e2b-sandbox-id", "x-agentenv-sandbox-id"];
+export const PORT_HEADERS: readonly string[] = ["e2b-sandbox-port", "x-agentenv-target-port"];
+
+const SANDBOX_HOST = /^(\d{1,5})-([a-z0-9]+)\./;
+/** A shorter label that names no sandbox is more likely the server's own name. */
+const SANDBOX_ID_LENGTH_MIN = 16;
+const PROXY_PREFIX = /^\/proxy(?:\/|$|(?=\?))/;
+const FILES_PATH = /^\/files(?:\?|$)/;
+
+export interface Route {
+  /** A signed URL has none: only its signature tells. */
+  readonly sandboxId?: string;
+  readonly port: number;
+  /** The path and the query, as they were sent. */
+  readonly url: string;
+}
+
+const firstOf = (request: IncomingMessage, names: readonly string[]): string | undefined =>
+  names.map((name) => headerOf(request, name)).find(Boolean);
+
+function matchHost(request: IncomingMessage, sandboxes: SandboxDirectory): { port: string; id: string } | undefined {
+  const [, port, id] = SANDBOX_HOST.exec(request.headers.host?.toLowerCase() ?? "") ?? [];
+  return id && (id.length >= SANDBOX_ID_LENGTH_MIN || sandboxes.find(id)) ? { port, id } : undefined;
+}
+
+export function isForSandbox(request: IncomingMessage, sandboxes: SandboxDirectory): boolean {
+  const url = request.url ?? "";
+  return (
+    Boolean(firstOf(request, ID_HEADERS) || matchHost(request, sandboxes)) ||
+    PROXY_PREFIX.test(url) ||
+    FILES_PATH.test(url)
+  );
+}
+
+export function parsePort(text: string | undefined, what: string): number {
+  const port = /^\d{1,5}$/.test(text ?? "") ? Number(text) : 0;
+  if (port < 1 || port > 65535) throw new HttpError(400, `${what} must be a port from 1 to 65535.`);
+  return port;
+}
+
+export function routeOf(request: IncomingMessage, sandboxes: SandboxDirectory): Route {
+  const url = request.url ?? "";
+  if (!url.startsWith("/")) throw new HttpError(400, "The request's target must be a path.");
+  const host = matchHost(request, sandboxes);
+  const sandboxId = firstOf(request, ID_HEADERS);
+  if (sandboxId) {
+    const port = parsePort(firstOf(request, PORT_HEADERS) ?? host?.port, "The header E2b-Sandbox-Port");
+    return { sandboxId, port, url: host ? url : url.replace(PROXY_PREFIX, "/") };
+  }
+  if (host) return { sandboxId: host.id, port: parsePort(host.port, "The start of the host's name"), url };
+  if (FILES_PATH.test(url)) return { port: ENVD_PORT, url };
+  throw new HttpError(400, "Name a sandbox with the headers E2b-Sandbox-Id and E2b-Sandbox-Port.");
+}
+
+export function splitUrl(url: string): { path: string; query: URLSearchParams } {
+  const [path] = url.split("?", 1);
+  return { path, query: new URLSearchParams(url.slice(path.length + 1)) };
+}

@@ -3,6 +3,10 @@ import { Command } from "commander";
 import { addDiskCommands } from "./commands/disk.ts";
 import { addImageCommands } from "./commands/image.ts";
 import { addLayerCommands } from "./commands/layer.ts";
+import { addSandboxCommands } from "./commands/sandbox.ts";
+import { addServerCommands } from "./commands/server.ts";
+import { addSnapshotCommands } from "./commands/snapshot.ts";
+import { addStorageCommands } from "./commands/storage.ts";
 
 /** Expected failures carry a code and say what to do. Anything else is a bug, and its stack is worth showing. */
 function describe(error: unknown): string {
@@ -22,6 +26,10 @@ process.stdout.on("error", (error: NodeJS.ErrnoException) => {
 const program = new Command("varve")
   .description("Self-hosted microVM sandboxes for AI agents")
   .enablePositionalOptions();
+addServerCommands(program);
+addSandboxCommands(program);
+addSnapshotCommands(program);
+addStorageCommands(program);
 addImageCommands(program);
 addLayerCommands(program);
 addDiskCommands(program);

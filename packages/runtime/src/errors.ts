@@ -2,8 +2,8 @@ export type RuntimeErrorCode =
   | "BAD_REQUEST"
   | "DATA_DIRECTORY_BUSY"
   | "HOST_UNFIT"
-  | "NAME_TAKEN"
   | "REPOSITORY_FAILED"
+  | "REPOSITORY_MISMATCH"
   | "SANDBOX_NOT_FOUND"
   | "SANDBOX_PAUSED"
   | "SANDBOX_RUNNING"
@@ -32,4 +32,29 @@ export function codeOf(error: unknown): string | undefined {
 
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
+}
+
+const SQLITE_FULL = 13;
+
+/** Recognises a full disk as each library and program reports it. */
+export function storageFull(cause: unknown, directory: string): RuntimeError | undefined {
+  if (cause instanceof RuntimeError && cause.code === "STORAGE_FULL") return cause;
+  const full =
+    ["ENOSPC", "EDQUOT", "OVERLAYBD_NO_SPACE"].includes(codeOf(cause) ?? "") ||
+    (cause instanceof Error && "errcode" in cause && cause.errcode === SQLITE_FULL) ||
+    /no space left on device/i.test(messageOf(cause));
+  return full ? diskIsFull(directory, cause) : undefined;
+}
+
+export function diskIsFull(directory: string, cause: unknown): RuntimeError {
+  const message = `The disk that holds ${directory} is full. Free some space, as with 'varve gc', and try again.`;
+  return new RuntimeError("STORAGE_FULL", message, { cause });
+}
+
+export function damagedLayer(detail: string, cause?: unknown): RuntimeError {
+  return new RuntimeError(
+    "SNAPSHOT_DAMAGED",
+    `A layer cannot be read: ${detail.replace(/\.$/, "")}. If it is damaged, restore it from a backup, or delete it and make its template again.`,
+    { cause },
+  );
 }

@@ -1,0 +1,176 @@
+import { type Command, Option } from "commander";
+import { collectPair, integerBetween, parseDuration } from "../arguments.ts";
+import { Client, DEFAULT_TIMEOUT_SECONDS, type Safety, type SandboxConnection, segment } from "../client.ts";
+import { CliError } from "../errors.ts";
+import { type OutputFlags, printListing, relativeTime, withOutputOptions } from "../listing.ts";
+import { formatBytes } from "../output.ts";
+import { describeSafety, WAIT_HELP, waitUntilPublished } from "../safety.ts";
+
+interface Listed {
+  readonly sandboxID: string;
+  readonly templateID: string;
+  readonly alias?: string;
+  readonly state: string;
+  readonly startedAt: string;
+  readonly endAt: string;
+  readonly cpuCount: number;
+  readonly memoryMB: number;
+  readonly safety?: Safety;
+}
+
+interface StartFlags {
+  readonly detach?: boolean;
+  readonly timeout: number;
+  readonly env?: Record<string, string>;
+  readonly metadata?: Record<string, string>;
+  readonly onTimeout: "kill" | "pause" | "pause-disk";
+  readonly autoResume?: boolean;
+}
+
+const timeoutOption = (): Option =>
+  new Option("--timeout <duration>", "how long it may run, such as 90s or 2h")
+    .argParser(parseDuration)
+    .default(DEFAULT_TIMEOUT_SECONDS);
+
+const pathOf = async (client: Client, prefix: string): Promise<string> =>
+  `/sandboxes/${segment(await client.sandboxId(prefix))}`;
+
+/** One failure does not keep the others from their turn. */
+export async function forEachArgument(
+  names: readonly string[],
+  work: (name: string) => Promise<unknown>,
+): Promise<void> {
+  const failures: string[] = [];
+  for (const name of names) {
+    await work(name).catch((error) => {
+      if (!(error instanceof CliError)) throw error;
+      failures.push(error.message);
+    });
+  }
+  if (failures.length > 0) throw new CliError([...new Set(failures)].join("\nvarve: "));
+}
+
+async function start(template: string, flags: StartFlags): Promise<void> {
+  const client = new Client();
+  const sandbox = await client.call<SandboxConnection>("POST", "/v2/sandboxes", {
+    templateID: template,
+    timeout: flags.timeout,
+    envVars: flags.env,
+    metadata: flags.metadata,
+    autoPause: flags.onTimeout !== "kill",
+    autoPauseMemory: flags.onTimeout !== "pause-disk",
+    autoResume: { enabled: flags.autoResume ?? false },
+  });
+  console.log(sandbox.sandboxID);
+}
+
+async function list(flags: OutputFlags & { state?: string; metadata?: Record<string, string> }): Promise<void> {
+  const pairs = Object.entries(flags.metadata ?? {}).map((pair) =>
+    pair.map((part) => segment(segment(part))).join("="),
+  );
+  const sandboxes = await new Client().list<Listed>("/v2/sandboxes", { state: flags.state, metadata: pairs.join("&") });
+  printListing(flags, sandboxes, {
+    ID: (sandbox) => sandbox.sandboxID,
+    TEMPLATE: (sandbox) => sandbox.alias ?? sandbox.templateID,
+    STATE: (sandbox) => sandbox.state,
+    CPUS: (sandbox) => String(sandbox.cpuCount),
+    MEMORY: (sandbox) => formatBytes(sandbox.memoryMB * 2 ** 20),
+    STARTED: (sandbox) => relativeTime(sandbox.startedAt),
+    ENDS: (sandbox) => (sandbox.state === "running" ? relativeTime(sandbox.endAt) : ""),
+    "SAFE FROM": (sandbox) => describeSafety(sandbox.safety),
+  });
+}
+
+async function pause(id: string, flags: { diskOnly?: boolean; wait?: boolean }): Promise<void> {
+  const client = new Client();
+  const path = await pathOf(client, id);
+  await client.call("POST", `${path}/pause`, { memory: !flags.diskOnly }).catch((error) => {
+    // Asking again is how to wait for a pause that was made without --wait.
+    if (!(flags.wait && error instanceof CliError && error.status === 409)) throw error;
+  });
+  if (flags.wait) await waitUntilPublished(() => client.call("GET", path));
+}
+
+async function fork(id: string, flags: { count: number; timeout: number }): Promise<void> {
+  const client = new Client();
+  type Outcome = { sandbox?: SandboxConnection; error?: { message: string } };
+  const outcomes = await client.call<Outcome[]>("POST", `${await pathOf(client, id)}/fork`, flags);
+  for (const [index, { sandbox, error }] of outcomes.entries()) {
+    if (sandbox) console.log(sandbox.sandboxID);
+    else console.error(`varve: child ${index + 1} did not start: ${error?.message}`);
+  }
+  if (outcomes.some(({ error }) => error)) process.exitCode = 1;
+}
+
+export function addSandboxCommands(program: Command): void {
+  program
+    .command("start")
+    .description("start a sandbox from a template or a snapshot, and print its ID")
+    .argument("[template]", "an ID or a name", "base")
+    .option("-d, --detach", "do not open a shell, even on a terminal")
+    .addOption(timeoutOption())
+    .addOption(
+      new Option("--on-timeout <action>", "what happens then").choices(["kill", "pause", "pause-disk"]).default("kill"),
+    )
+    .option("--auto-resume", "let traffic wake it when it is paused")
+    .option("-e, --env <KEY=VALUE>", "a variable for every command (repeatable)", collectPair)
+    .option("--metadata <KEY=VALUE>", "a label to list it by (repeatable)", collectPair)
+    .action(start);
+
+  withOutputOptions(program.command("ls"))
+    .alias("list")
+    .description("list sandboxes")
+    .addOption(new Option("--state <state>", "only these").choices(["running", "paused"]))
+    .option("--metadata <KEY=VALUE>", "only those with this label (repeatable)", collectPair)
+    .action(list);
+
+  program
+    .command("rm")
+    .aliases(["delete", "kill"])
+    .description("kill sandboxes, running or paused")
+    .argument("<id...>")
+    .action((ids: string[]) => {
+      const client = new Client();
+      return forEachArgument(ids, async (id) => client.call("DELETE", await pathOf(client, id)));
+    });
+
+  program
+    .command("pause")
+    .description("save a sandbox, and free its process and memory")
+    .argument("<id>")
+    .option("--disk-only", "keep no memory, so that resuming is a boot")
+    .option("--wait", WAIT_HELP)
+    .action(pause);
+
+  program
+    .command("resume")
+    .description("let a paused sandbox run on")
+    .argument("<id>")
+    .addOption(timeoutOption())
+    .option("--disk-only", "boot from its disk, and drop its memory")
+    .action(async (id: string, flags: { timeout: number; diskOnly?: boolean }) => {
+      const client = new Client();
+      await client.call("POST", `/v2${await pathOf(client, id)}/connect`, {
+        timeout: flags.timeout,
+        memory: !flags.diskOnly,
+      });
+    });
+
+  program
+    .command("timeout")
+    .description("set how long a sandbox may run from now")
+    .argument("<id>")
+    .argument("<duration>", "such as 90s or 2h", parseDuration)
+    .action(async (id: string, timeout: number) => {
+      const client = new Client();
+      await client.call("POST", `${await pathOf(client, id)}/timeout`, { timeout });
+    });
+
+  program
+    .command("fork")
+    .description("start copies of a running sandbox, and print their IDs")
+    .argument("<id>")
+    .option("-n, --count <number>", "how many", integerBetween(1, 100), 1)
+    .addOption(timeoutOption())
+    .action(fork);
+}

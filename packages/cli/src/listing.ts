@@ -1,0 +1,50 @@
+import { type Command, Option } from "commander";
+import { printJson, printTable } from "./output.ts";
+
+export interface OutputFlags {
+  readonly output?: "table" | "json";
+  readonly json?: boolean;
+}
+
+export function withOutputOptions(command: Command): Command {
+  return command
+    .addOption(
+      new Option("-o, --output <format>", "by default a table on a terminal, and JSON in a pipe").choices([
+        "table",
+        "json",
+      ]),
+    )
+    .option("--json", "the same as --output json");
+}
+
+export function wantsJson({ output, json }: OutputFlags): boolean {
+  return json || (output ? output === "json" : !process.stdout.isTTY);
+}
+
+/** Keeps text from a guest or another user from steering the terminal. */
+export function printable(text: string): string {
+  return text.replace(/\p{Cc}/gu, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`);
+}
+
+export function printListing<Item>(
+  flags: OutputFlags,
+  items: readonly Item[],
+  columns: Record<string, (item: Item) => string>,
+): void {
+  const cells = (item: Item): string[] => Object.values(columns).map((cell) => printable(cell(item)));
+  if (wantsJson(flags)) printJson(items);
+  else printTable(Object.keys(columns), items.map(cells));
+}
+
+/** `5m ago`, or `in 2h`. */
+export function relativeTime(iso: string): string {
+  const seconds = Math.round((Date.parse(iso) - Date.now()) / 1000);
+  const units = [
+    ["d", 86_400],
+    ["h", 3600],
+    ["m", 60],
+  ] as const;
+  const [unit, size] = units.find(([, size]) => Math.abs(seconds) >= size) ?? ["s", 1];
+  const span = `${Math.floor(Math.abs(seconds) / size)}${unit}`;
+  return seconds > 0 ? `in ${span}` : `${span} ago`;
+}

@@ -1,0 +1,74 @@
+import { isIPv6 } from "node:net";
+import { resolve } from "node:path";
+import { ApiServer } from "@varve/e2b-api";
+import { Runtime } from "@varve/runtime";
+import { generateKey, keyFileOf, keyFromEnvironment, storedKey } from "./api-key.ts";
+import { type ExpiryFlags, expiryOf } from "./commands/storage.ts";
+import { createLogger } from "./logger.ts";
+
+export interface ServeFlags extends ExpiryFlags {
+  readonly dataDir: string;
+  readonly port: number;
+  readonly host: string;
+  readonly domain?: string;
+  readonly repository?: string;
+  readonly cacheSize?: number;
+  readonly poolSize?: number;
+  readonly poolMemory?: number;
+  readonly kernel?: string;
+}
+
+const shellQuoted = (text: string): string =>
+  /^[\w/.:@%+=-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
+
+/** Only a terminal sees the key itself. Anything else may be a log. */
+function keyExpression(key: string, dataDirectory: string): string {
+  if (keyFromEnvironment()) return '"$VARVE_API_KEY"';
+  return process.stdout.isTTY ? shellQuoted(key) : `"$(cat ${shellQuoted(keyFileOf(resolve(dataDirectory)))})"`;
+}
+
+function printVariables(flags: ServeFlags, port: number, key: string): void {
+  const host = ["0.0.0.0", "::"].includes(flags.host) ? "127.0.0.1" : flags.host;
+  const url = shellQuoted(`http://${isIPv6(host) ? `[${host}]` : host}:${port}`);
+  const variables = {
+    E2B_API_URL: url,
+    E2B_SANDBOX_URL: url,
+    E2B_VOLUME_API_URL: url,
+    E2B_DOMAIN: shellQuoted(flags.domain ?? `localhost:${port}`),
+    E2B_API_KEY: keyExpression(key, flags.dataDir),
+    VARVE_URL: url,
+    VARVE_API_KEY: '"$E2B_API_KEY"',
+  };
+  const lines = Object.entries(variables).map(([name, value]) => `export ${name}=${value}`);
+  console.log(["# Varve is ready. For the E2B SDKs and the varve command:", ...lines].join("\n"));
+}
+
+/** Runs until SIGTERM or SIGINT, which leave the sandboxes running for the next start. */
+export async function serve(flags: ServeFlags): Promise<void> {
+  const logger = createLogger();
+  const givenKey = keyFromEnvironment();
+  const signalled = Promise.withResolvers<false>();
+  // A second signal ends the process at once, which is as safe as any crash.
+  for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => signalled.resolve(false));
+
+  await using server = await ApiServer.listen(flags.host, flags.port);
+  await using runtime = await Runtime.open({
+    dataDirectory: flags.dataDir,
+    repository: flags.repository,
+    kernelDirectory: flags.kernel,
+    cacheBytes: flags.cacheSize,
+    poolSize: flags.poolSize,
+    poolMemoryBytes: flags.poolMemory,
+    expiry: expiryOf(flags),
+    logger,
+  });
+  logger.info(`Guests run in ${runtime.vmmSummary}`);
+  const apiKey = givenKey ?? storedKey(flags.dataDir) ?? generateKey(flags.dataDir);
+  if (await Promise.race([runtime.prepareBase().then(() => true), signalled.promise])) {
+    await server.serve({ runtime, apiKey, domain: flags.domain, logger });
+    printVariables(flags, server.port, apiKey);
+    await signalled.promise;
+  }
+  const running = runtime.sandboxes.list({ state: "running" }).length;
+  if (running > 0) logger.info(`${running} running sandboxes are left for the next start. 'varve stop' pauses them.`);
+}

@@ -1,0 +1,58 @@
+import type { RuntimeErrorCode } from "@varve/runtime";
+import type { FastifyBaseLogger } from "fastify";
+import { ZodError } from "zod";
+
+const RUNTIME_STATUSES: Record<RuntimeErrorCode, number> = {
+  BAD_REQUEST: 400,
+  DATA_DIRECTORY_BUSY: 500,
+  HOST_UNFIT: 500,
+  REPOSITORY_FAILED: 503,
+  REPOSITORY_MISMATCH: 503,
+  SANDBOX_NOT_FOUND: 404,
+  SANDBOX_PAUSED: 409,
+  SANDBOX_RUNNING: 409,
+  SHUTTING_DOWN: 503,
+  SNAPSHOT_DAMAGED: 500,
+  // Not 409, which SDKs take for "already done".
+  SNAPSHOT_INCOMPATIBLE: 422,
+  SNAPSHOT_NOT_FOUND: 404,
+  STORAGE_FULL: 507,
+  UNKNOWN_FORMAT: 422,
+  VM_FAILED: 500,
+};
+
+/** SDKs read `code` as the status. */
+export interface ErrorBody {
+  readonly code: number;
+  readonly message: string;
+  readonly error_code?: string;
+}
+
+export class HttpError extends Error {
+  readonly statusCode: number;
+
+  constructor(statusCode: number, message: string) {
+    super(message);
+    this.statusCode = statusCode;
+  }
+}
+
+/** Logs what is the server's own fault, and shows the client nothing of a bug but that it was one. */
+export function errorBody(error: unknown, logger: FastifyBaseLogger): ErrorBody {
+  if (error instanceof SuppressedError) return errorBody(error.suppressed, logger);
+  if (error instanceof ZodError) {
+    const [{ path, message }] = error.issues;
+    return { code: 400, message: `${path.join(".").slice(0, 200) || "The request"}: ${message}` };
+  }
+  if (error instanceof Error && "statusCode" in error && Number(error.statusCode) < 500) {
+    return { code: Number(error.statusCode), message: error.message };
+  }
+  if (!(error instanceof Error && "code" in error && typeof error.code === "string")) {
+    logger.error(error, "A request failed");
+    return { code: 500, message: "The server met a fault of its own. Its log has the details." };
+  }
+  const statuses: Partial<Record<string, number>> = RUNTIME_STATUSES;
+  const code = statuses[error.code] ?? (error.code.startsWith("IMAGE_") ? 422 : 500);
+  if (code >= 500) logger.error(error.message);
+  return { code, message: error.message, error_code: error.code };
+}

@@ -1,0 +1,1 @@
+export { ApiServer, type ServeOptions } from "./server.ts";

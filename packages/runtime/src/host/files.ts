@@ -1,0 +1,22 @@
+import { open, readdir } from "node:fs/promises";
+import { codeOf } from "../errors.ts";
+
+/** Makes a file's data, or a directory's entries, durable. */
+export async function syncPath(path: string): Promise<void> {
+  await using file = await open(path, "r");
+  await file.sync();
+}
+
+/** Gives `undefined` in place of "no such file". */
+export async function ifExists<T>(attempt: Promise<T>): Promise<T | undefined> {
+  try {
+    return await attempt;
+  } catch (error) {
+    if (codeOf(error) === "ENOENT") return undefined;
+    throw error;
+  }
+}
+
+export async function namesIn(directory: string): Promise<string[]> {
+  return (await ifExists(readdir(directory))) ?? [];
+}

@@ -1,0 +1,105 @@
+import { readFileSync } from "node:fs";
+import { rm } from "node:fs/promises";
+import { join } from "node:path";
+import type { Logger } from "pino";
+import { messageOf, RuntimeError } from "../errors.ts";
+import { namesIn } from "../host/files.ts";
+import { Footprint, machineIdOf } from "../machine/footprint.ts";
+import type { Host } from "../machine/host.ts";
+import { Machine } from "../machine/machine.ts";
+import { blobsOf } from "../model.ts";
+import type { Publisher } from "../snapshots/publisher.ts";
+import type { SandboxRecord } from "../store/sandbox-records.ts";
+import type { Store } from "../store/store.ts";
+import { identityOf } from "./identity.ts";
+import { recordLoss } from "./loss.ts";
+
+/** After a restart of the host, forgets whatever was only in its page cache, so that none is served half written. */
+function discardUnsynced(store: Store, publisher: Publisher, logger: Logger): void {
+  const { database, blobs, snapshots, sandboxes } = store;
+  const bootId = readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim();
+  if ((database.meta("bootId") ?? bootId) !== bootId) {
+    const isWhole = (id: string): boolean => Boolean(blobs.get(id).synced || blobs.get(id).stored);
+    for (const snapshot of snapshots.unpublished()) {
+      if (blobsOf(snapshot.content).every(isWhole)) continue;
+      logger.error(`The host went down before snapshot ${snapshot.id} had reached its disk. It is discarded.`);
+      const sandbox = sandboxes.get(snapshot.sandboxId ?? "");
+      database.transaction(() => {
+        snapshots.remove(snapshot);
+        if (sandbox?.standing.state !== "paused" || sandbox.standing.snapshotId !== snapshot.id) return;
+        recordLoss(store, publisher, sandbox, "The host went down before its pause had reached the disk.");
+      });
+    }
+    blobs.forgetUnsyncedCopies();
+  }
+  database.setMeta("bootId", bootId);
+}
+
+/** Everything that earlier servers left on the host, by machine. */
+async function findFootprints(host: Host): Promise<Map<string, Footprint>> {
+  const footprints = new Map<string, Footprint>();
+  const footprintOf = (id: string): Footprint => {
+    const footprint = footprints.get(id) ?? new Footprint(host, id);
+    footprints.set(id, footprint);
+    return footprint;
+  };
+  const { machines } = host.store.directory;
+  for (const id of await namesIn(machines)) footprintOf(id);
+  for (const [id, vm] of await host.vmm.adopt(machines)) footprintOf(id).vm = vm;
+  for (const attachment of await host.daemon.list()) {
+    const id = machineIdOf(attachment);
+    if (id !== undefined) footprintOf(id).attachments.push(attachment);
+  }
+  return footprints;
+}
+
+async function adopt(host: Host, sandbox: SandboxRecord, footprint: Footprint | undefined): Promise<Machine> {
+  const record = footprint && host.store.machines.get(footprint.id);
+  const disk = footprint?.attachments.find((attachment) => attachment.kind === "disk");
+  if (!footprint?.vm || !record) throw new RuntimeError("VM_FAILED", "Its VM ended while the server was down.");
+  if (!disk) throw new RuntimeError("VM_FAILED", "Its disk was detached while the server was down.");
+  const machine = new Machine(host, footprint, footprint.vm, disk, record);
+  try {
+    await machine.recover(identityOf(sandbox.id, sandbox.settings, record.content));
+    return machine;
+  } catch (error) {
+    await machine[Symbol.asyncDispose]();
+    throw error;
+  }
+}
+
+/**
+ * Makes the host agree with the records, and gives the running sandboxes' machines. A machine that no running sandbox
+ * names is removed, which undoes an interrupted create or resume and finishes an interrupted pause or kill.
+ */
+export async function recover(host: Host, publisher: Publisher, logger: Logger): Promise<Map<string, Machine>> {
+  const { store } = host;
+  const running = store.sandboxes.list({ state: "running" });
+  const machineIdFor = ({ standing }: SandboxRecord): string =>
+    standing.state === "running" ? standing.machineId : "";
+  const footprints = await findFootprints(host);
+  const wanted = new Set(running.map(machineIdFor));
+  await Promise.all(
+    [...footprints.values()].filter(({ id }) => !wanted.has(id)).map((orphan) => orphan[Symbol.asyncDispose]()),
+  );
+  store.machines.keepOnly([...wanted]);
+  for (const name of await namesIn(store.directory.scratch)) {
+    await rm(join(store.directory.scratch, name), { recursive: true, force: true });
+  }
+  discardUnsynced(store, publisher, logger);
+
+  const machines = new Map<string, Machine>();
+  await Promise.all(
+    running.map(async (sandbox) => {
+      const footprint = footprints.get(machineIdFor(sandbox)) ?? new Footprint(host, machineIdFor(sandbox));
+      try {
+        machines.set(sandbox.id, await adopt(host, sandbox, footprint));
+      } catch (error) {
+        logger.error(`Sandbox ${sandbox.id} is lost. ${recordLoss(store, publisher, sandbox, messageOf(error))}`);
+        await footprint[Symbol.asyncDispose]();
+      }
+    }),
+  );
+  await store.sweeper.removeStrays();
+  return machines;
+}

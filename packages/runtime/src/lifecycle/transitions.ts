@@ -1,0 +1,206 @@
+import { availableParallelism } from "node:os";
+import pLimit from "p-limit";
+import type { Logger } from "pino";
+import { KeyedQueue } from "../async/keyed-queue.ts";
+import type { RuntimeError } from "../errors.ts";
+import type { Guest } from "../guest/index.ts";
+import { newId } from "../ids.ts";
+import type { Host } from "../machine/host.ts";
+import { launch } from "../machine/launch.ts";
+import type { CaptureOptions, Machine } from "../machine/machine.ts";
+import { blobsOf, type Content, type Settings } from "../model.ts";
+import type { Catalog } from "../snapshots/catalog.ts";
+import type { Publisher } from "../snapshots/publisher.ts";
+import type { SandboxRecord } from "../store/sandbox-records.ts";
+import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
+import { identityOf, withEnvironment } from "./identity.ts";
+import { recordLoss } from "./loss.ts";
+import { sandboxNotFound, sandboxPaused } from "./states.ts";
+
+const LAUNCHES_PER_CORE = 2;
+
+/** What each change of state does. The caller holds the sandbox's turn, and has checked that the change is allowed. */
+export class Transitions {
+  readonly turns = new KeyedQueue();
+  readonly #host: Host;
+  readonly #publisher: Publisher;
+  readonly #catalog: Catalog;
+  readonly #logger: Logger;
+  readonly #machines = new Map<string, Machine>();
+  /** A burst waits here, and not inside the deadline of each VM's first answer. */
+  readonly #launches = pLimit(LAUNCHES_PER_CORE * availableParallelism());
+
+  constructor(host: Host, publisher: Publisher, catalog: Catalog, logger: Logger) {
+    this.#host = host;
+    this.#publisher = publisher;
+    this.#catalog = catalog;
+    this.#logger = logger;
+  }
+
+  get runningCount(): number {
+    return this.#machines.size;
+  }
+
+  /** Makes `machine` the running sandbox's, and watches for its death. */
+  own(id: string, machine: Machine): void {
+    this.#machines.set(id, machine);
+    machine.onDeath((cause) =>
+      this.#host.background.retry(`record the loss of sandbox ${id}`, () =>
+        this.turns.run(id, () => this.#lose(id, machine, cause)),
+      ),
+    );
+  }
+
+  machineOf(id: string): Machine {
+    const machine = this.#machines.get(id);
+    if (!machine) throw sandboxNotFound(id);
+    return machine;
+  }
+
+  guestOf(id: string): Promise<Guest> {
+    return this.machineOf(id).guest();
+  }
+
+  /** Starts a new sandbox on `warm`, or else on a new machine. The caller keeps the content's blobs meanwhile. */
+  async create(content: Content, settings: Settings, timeoutMs: number, warm?: Machine): Promise<SandboxRecord> {
+    const id = newId();
+    return this.turns.run(id, async () => {
+      await using undo = new AsyncDisposableStack();
+      const machine = undo.use(await this.#start(id, settings, content, warm));
+      const now = Date.now();
+      const standing = { state: "running", machineId: machine.id } as const;
+      const record = { id, startedAt: now, endsAt: now + timeoutMs, settings, standing };
+      this.#host.store.sandboxes.insert(record);
+      undo.move();
+      this.own(id, machine);
+      return record;
+    });
+  }
+
+  async pause(sandbox: SandboxRecord, memory: boolean): Promise<void> {
+    const { snapshots, sandboxes } = this.#host.store;
+    const id = newId();
+    await this.capture(sandbox, { memory, wholeDisk: !memory, last: true }, (content) => {
+      // An earlier pause that is safe from power loss stays until this one is.
+      for (const earlier of snapshots.pausesOf(sandbox.id))
+        if (earlier.durability === "captured") snapshots.remove(earlier);
+      const createdAt = Date.now();
+      snapshots.insert({
+        id,
+        kind: "pause",
+        sandboxId: sandbox.id,
+        createdAt,
+        durability: "captured",
+        offered: false,
+        content,
+      });
+      sandboxes.update({ ...sandbox, endsAt: createdAt, standing: { state: "paused", snapshotId: id } });
+    });
+    await this.#destroyMachine(sandbox.id, sandboxPaused(sandbox.id));
+    this.#publisher.enqueue(id);
+  }
+
+  capture(sandbox: SandboxRecord, options: CaptureOptions, commit: (content: Content) => void): Promise<void> {
+    return this.machineOf(sandbox.id).capture(options, (content) => commit(withEnvironment(content, sandbox.settings)));
+  }
+
+  /** Gives false, and forgets the sandbox, if another server has resumed it. */
+  resume(sandbox: SandboxRecord, timeoutMs: number, memory: boolean): Promise<boolean> {
+    const { database, snapshots, sandboxes } = this.#host.store;
+    return this.#withPause(sandbox, async (pause) => {
+      await using undo = new AsyncDisposableStack();
+      const content = memory ? pause.content : { ...pause.content, memory: undefined };
+      const machine = undo.use(await this.#start(sandbox.id, sandbox.settings, content));
+      database.transaction(() => {
+        snapshots.withdraw(snapshots.get(pause.id) ?? pause);
+        sandboxes.update({
+          ...sandbox,
+          endsAt: Date.now() + timeoutMs,
+          standing: { state: "running", machineId: machine.id },
+        });
+      });
+      undo.move();
+      this.own(sandbox.id, machine);
+    });
+  }
+
+  /** Gives false, and forgets the sandbox, if another server has resumed it. */
+  async kill(sandbox: SandboxRecord): Promise<boolean> {
+    const { database, snapshots, sandboxes } = this.#host.store;
+    const erase = (): void =>
+      database.transaction(() => {
+        for (const pause of snapshots.pausesOf(sandbox.id)) snapshots.remove(pause);
+        sandboxes.delete(sandbox.id);
+      });
+    if (sandbox.standing.state === "paused") return this.#withPause(sandbox, async () => erase());
+    erase();
+    await this.#destroyMachine(sandbox.id, sandboxNotFound(sandbox.id, "It was killed."));
+    return true;
+  }
+
+  /** Lets go of every VM. They run on. */
+  releaseAll(reason: RuntimeError): void {
+    for (const machine of this.#machines.values()) machine.release(reason);
+    this.#machines.clear();
+  }
+
+  async #start(id: string, settings: Settings, content: Content, warm?: Machine): Promise<Machine> {
+    const identity = identityOf(id, settings, content);
+    const start = async (machine: Machine): Promise<Machine> => {
+      await using undo = new AsyncDisposableStack();
+      await undo.use(machine).start(identity, { stopped: machine === warm });
+      undo.move();
+      return machine;
+    };
+    // A warm VM may have died unnoticed. If the snapshot is to blame, a new one will say so.
+    const started = warm && (await start(warm).catch(() => undefined));
+    if (started) return started;
+    using _lease = this.#host.store.blobs.lease(blobsOf(content));
+    return await this.#launches(async () => {
+      this.#host.background.signal.throwIfAborted();
+      return start(await launch(this.#host, content));
+    });
+  }
+
+  /** Runs `work` with the sole right to the sandbox's pause. Gives false if another server has that. */
+  async #withPause(sandbox: SandboxRecord, work: (pause: SnapshotRecord) => Promise<void>): Promise<boolean> {
+    const { removals, repository, snapshots, blobs, transfers } = this.#host.store;
+    const id = sandbox.standing.state === "paused" ? sandbox.standing.snapshotId : "";
+    return removals.turns.run(id, async () => {
+      const pause = snapshots.get(id);
+      if (!pause) return false;
+      using _lease = blobs.lease(blobsOf(pause.content));
+      await using undo = new AsyncDisposableStack();
+      if (pause.offered) {
+        const key = documentKey(pause);
+        undo.defer(() => repository.unclaim(id).catch(() => {}));
+        const [held, claimed] = await Promise.all([
+          transfers.hold(blobsOf(pause.content), key, this.#host.background.signal),
+          repository.claim(id).then((won) => won && repository.objects.has(key)),
+        ]);
+        if (!held || !claimed) {
+          await repository.checkIdentity();
+          this.#catalog.forgetPause(pause);
+          return false;
+        }
+      }
+      await work(pause);
+      undo.move();
+      return true;
+    });
+  }
+
+  async #destroyMachine(id: string, reason: RuntimeError): Promise<void> {
+    const machine = this.machineOf(id);
+    this.#machines.delete(id);
+    await machine.destroy(reason);
+  }
+
+  async #lose(id: string, machine: Machine, cause: RuntimeError): Promise<void> {
+    const sandbox = this.#host.store.sandboxes.get(id);
+    if (!sandbox || this.#machines.get(id) !== machine) return;
+    const reason = recordLoss(this.#host.store, this.#publisher, sandbox, cause.message);
+    this.#logger.error(`Sandbox ${id} is lost. ${reason}`);
+    await this.#destroyMachine(id, sandboxNotFound(id, reason));
+  }
+}

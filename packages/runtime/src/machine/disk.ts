@@ -1,0 +1,59 @@
+import type { Attachment } from "@varve/ublk";
+import type { Merge } from "../snapshots/chains.ts";
+import type { Footprint } from "./footprint.ts";
+import type { Host } from "./host.ts";
+import type { Range } from "./page-map.ts";
+
+/** A machine's disk in the block daemon, spoken of in blobs. */
+export class MachineDisk {
+  /** Layers that the daemon was asked to stack, and may have although the request failed. They must stay pinned. */
+  doubtful: string[] = [];
+  readonly #host: Host;
+  readonly #footprint: Footprint;
+  readonly #attachment: Attachment;
+
+  constructor(host: Host, footprint: Footprint, attachment: Attachment) {
+    this.#host = host;
+    this.#footprint = footprint;
+    this.#attachment = attachment;
+  }
+
+  /** The layers that it had when it was attached or adopted. `recorded` may be a step behind them. */
+  initialLayers(recorded: readonly string[]): string[] {
+    return this.#layersAt(this.#attachment.lowers, recorded);
+  }
+
+  deferFlushes(on: boolean): Promise<void> {
+    return this.#host.daemon.deferFlushes(this.#attachment.id, on);
+  }
+
+  /** Seals what was written in place, and gives the layers from now on. */
+  async seal(recorded: readonly string[]): Promise<string[]> {
+    const { store, daemon } = this.#host;
+    const layer = store.blobs.create("disk", this.#footprint.id);
+    this.doubtful.push(layer);
+    const { lowers } = await daemon.snapshot(this.#attachment.id, { path: store.blobs.path(layer) });
+    return this.#layersAt(lowers, recorded);
+  }
+
+  async replace({ run, merged }: Merge): Promise<void> {
+    const { blobs } = this.#host.store;
+    blobs.pin(this.#footprint.id, [merged]);
+    this.doubtful.push(merged);
+    const replacement = { run: run.map((layer) => blobs.locate(layer)), merged: blobs.locate(merged) };
+    await this.#host.daemon.replaceLowers(this.#attachment.id, replacement);
+  }
+
+  /** What it has read since it was attached. Asking ends the recording. */
+  async reads(): Promise<Range[]> {
+    const trace = await this.#host.daemon.finishTrace(this.#attachment.id).catch(() => undefined);
+    return trace?.ranges.map(([offset, length]) => [offset, length]) ?? [];
+  }
+
+  #layersAt(lowers: Attachment["lowers"], recorded: readonly string[]): string[] {
+    const layers = this.#footprint.layersAt(lowers, recorded);
+    for (const layer of layers) if (!recorded.includes(layer)) this.#host.store.blobs.written(layer);
+    this.doubtful = [];
+    return layers;
+  }
+}

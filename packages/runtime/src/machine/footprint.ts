@@ -1,0 +1,76 @@
+import { mkdirSync } from "node:fs";
+import { rm } from "node:fs/promises";
+import { join } from "node:path";
+import type { LayerLocation } from "@varve/oci-lazy";
+import type { Attachment, AttachRequest } from "@varve/ublk";
+import { codeOf, RuntimeError } from "../errors.ts";
+import type { Vm } from "../vmm/vmm.ts";
+import type { Host } from "./host.ts";
+
+const LABEL_PREFIX = "varve-machine:";
+
+export function machineIdOf({ label }: Attachment): string | undefined {
+  return label?.startsWith(LABEL_PREFIX) ? label.slice(LABEL_PREFIX.length) : undefined;
+}
+
+const locationKey = (location: LayerLocation): string => (location.type === "file" ? location.path : location.digest);
+
+/** All that one machine takes from the host: a folder, devices, a process and pins. Disposal gives them back. */
+export class Footprint implements AsyncDisposable {
+  readonly id: string;
+  readonly directory: string;
+  readonly attachments: Attachment[] = [];
+  vm: Vm | undefined;
+  readonly #host: Host;
+
+  constructor(host: Host, id: string) {
+    this.#host = host;
+    this.id = id;
+    this.directory = join(host.store.directory.machines, id);
+  }
+
+  makeDirectory(): void {
+    mkdirSync(this.directory, { mode: 0o700 });
+  }
+
+  async attach(layers: readonly string[], request: Omit<AttachRequest, "lowers">): Promise<Attachment> {
+    const lowers = layers.map((layer) => this.#host.store.blobs.locate(layer));
+    const attachment = await this.#host.daemon.attach({ ...request, lowers, label: LABEL_PREFIX + this.id });
+    this.attachments.push(attachment);
+    return attachment;
+  }
+
+  /** Gives the pinned blob at each of the block daemon's locations, preferring the `expected` among equal ones. */
+  layersAt(lowers: readonly LayerLocation[], expected: readonly string[]): string[] {
+    const { blobs } = this.#host.store;
+    const ids = new Map([...blobs.referredBy(this.id), ...expected].map((id) => [locationKey(blobs.locate(id)), id]));
+    return lowers.map((location) => {
+      const id = ids.get(locationKey(location));
+      if (id === undefined) throw new RuntimeError("VM_FAILED", `No record has its layer ${locationKey(location)}.`);
+      return id;
+    });
+  }
+
+  /** Why one of its devices last failed a request. A VMM that dies of it knows only "I/O error". */
+  async deviceError(): Promise<string | undefined> {
+    const statistics = await this.#host.daemon.statistics().catch(() => undefined);
+    const own = statistics?.devices.filter((device) => this.attachments.some(({ id }) => id === device.id));
+    return own?.find((device) => device.lastError)?.lastError;
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    const { daemon, store, background } = this.#host;
+    await this.vm?.kill();
+    const detach = ({ id }: Attachment): Promise<void> =>
+      daemon.detach(id).catch((error) => {
+        if (codeOf(error) !== "DEVICE_NOT_FOUND") throw error;
+      });
+    const giveBack = async (): Promise<void> => {
+      await Promise.all(this.attachments.map(detach));
+      store.machines.delete(this.id);
+      await rm(this.directory, { recursive: true, force: true });
+    };
+    // The VM is gone, which is what the caller needs. A device that someone else has open is freed when they close it.
+    await giveBack().catch(() => background.retry(`free the devices of machine ${this.id}`, giveBack));
+  }
+}

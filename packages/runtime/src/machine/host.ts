@@ -1,0 +1,16 @@
+import type { BlockDaemon } from "@varve/ublk";
+import type { Background } from "../async/background.ts";
+import type { BootFiles } from "../host/boot-files.ts";
+import type { Compactor } from "../snapshots/compactor.ts";
+import type { Store } from "../store/store.ts";
+import type { Vmm } from "../vmm/vmm.ts";
+
+/** What every machine of a server stands on. */
+export interface Host {
+  readonly store: Store;
+  readonly daemon: BlockDaemon;
+  readonly vmm: Vmm;
+  readonly compactor: Compactor;
+  readonly background: Background;
+  bootFiles(): Promise<BootFiles>;
+}

@@ -1,0 +1,221 @@
+import { readFileSync } from "node:fs";
+import { setTimeout } from "node:timers/promises";
+import type { Attachment } from "@varve/ublk";
+import pLimit from "p-limit";
+import { allOrFirstFailure } from "../async/settle.ts";
+import { damagedLayer, RuntimeError } from "../errors.ts";
+import type { Guest } from "../guest/index.ts";
+import type { Content } from "../model.ts";
+import { isAtLimit, type Merge, withMerge } from "../snapshots/chains.ts";
+import type { MergeTaker } from "../snapshots/compactor.ts";
+import type { MachineRecord } from "../store/machine-records.ts";
+import type { Vm } from "../vmm/vmm.ts";
+import { AgentLink, type Identity } from "./agent-link.ts";
+import { explainCaptureFailure, freezeDisk, saveMemory } from "./capture.ts";
+import { MachineDisk } from "./disk.ts";
+import type { Footprint } from "./footprint.ts";
+import type { Host } from "./host.ts";
+import { type Range, readPageMap } from "./page-map.ts";
+import { saveTrace } from "./traces.ts";
+
+const DISK_FULL_RETRY_MS = 1000;
+/** A failure of the channel comes a moment before the process that caused it has ended. */
+const EXIT_NOTICE_MS = 1000;
+
+export interface CaptureOptions {
+  readonly memory: boolean;
+  /** Has the guest write its cache back first, so that the disk is whole without the memory. */
+  readonly wholeDisk: boolean;
+  /** Leaves the guest halted after a success, for a machine that is about to be destroyed. */
+  readonly last?: boolean;
+}
+
+/** A VM on its stacks. It knows nothing of sandboxes. */
+export class Machine implements MergeTaker, AsyncDisposable {
+  readonly #host: Host;
+  readonly #footprint: Footprint;
+  readonly #vm: Vm;
+  readonly #disk: MachineDisk;
+  /** Captures, merges and destruction take turns. */
+  readonly #turn = pLimit(1);
+  #record: MachineRecord;
+  #link: AgentLink | undefined;
+  #ended = false;
+
+  constructor(host: Host, footprint: Footprint, vm: Vm, disk: Attachment, record: MachineRecord) {
+    this.#host = host;
+    this.#footprint = footprint;
+    this.#vm = vm;
+    this.#disk = new MachineDisk(host, footprint, disk);
+    this.#record = record;
+    host.compactor.machines.add(this);
+    vm.onDiskFull(() =>
+      host.background.run("resume a VM after a full disk", async () => {
+        await host.background.sleep(DISK_FULL_RETRY_MS);
+        await this.#turn(() => (this.#ended ? undefined : vm.resume()));
+      }),
+    );
+  }
+
+  get id(): string {
+    return this.#record.id;
+  }
+
+  get content(): Content {
+    return this.#record.content;
+  }
+
+  /** Calls `listener` with the reason if the VM ends by itself. */
+  onDeath(listener: (reason: RuntimeError) => void): void {
+    void this.#vm.exited.then(async () => {
+      if (!this.#ended) listener(await this.#causeOfDeath());
+    });
+  }
+
+  /** Gives a launched machine its identity, and resolves at the agent's first answer. */
+  async start(identity: Identity, { stopped = false } = {}): Promise<Guest> {
+    this.#link = new AgentLink(this.#vm, identity);
+    try {
+      return (await Promise.all([this.#link.guest(), stopped && this.#vm.resume()]))[0];
+    } catch (error) {
+      const died = await Promise.race([
+        this.#vm.exited.then(() => true),
+        setTimeout(EXIT_NOTICE_MS, false, { ref: false }),
+      ]);
+      throw died ? await this.#causeOfDeath() : error;
+    }
+  }
+
+  /** Undoes whatever a capture had done when its server died. It does not wait for the guest. */
+  async recover(identity: Identity): Promise<void> {
+    this.#link = new AgentLink(this.#vm, identity, { adopted: true });
+    this.#save({ ...this.content, disk: this.#disk.initialLayers(this.content.disk) });
+    await this.#vm.resume();
+    // Connecting sets its clock and thaws its disk.
+    this.#host.background.run("reach an adopted guest", () => this.#host.background.abandonable(this.guest()));
+  }
+
+  guest(): Promise<Guest> {
+    if (!this.#link) throw new Error("The machine has not been started.");
+    return this.#link.guest();
+  }
+
+  /**
+   * Captures the machine, and calls `commit` in the transaction that records it. Whoever wants the content to last
+   * refers to its blobs there. After a failure the guest runs on.
+   */
+  async capture(options: CaptureOptions, commit: (content: Content) => void): Promise<void> {
+    const { compactor, background } = this.#host;
+    const current = (): Content | undefined => (this.#ended ? undefined : this.content);
+    try {
+      if (isAtLimit(this.content)) await compactor.compact(current);
+      await this.#turn(() => this.#capture(options, commit));
+    } catch (error) {
+      throw explainCaptureFailure(error, this.#host.store.directory.root);
+    }
+    if (!options.last) background.run("compact a machine's layers", () => compactor.compact(current));
+  }
+
+  /** What it has touched of its memory and read of its disk since its launch. */
+  async footsteps(): Promise<{ memory: Range[]; disk: Range[] }> {
+    const [{ touched }, disk] = await Promise.all([this.#vm.memory().then(readPageMap), this.#disk.reads()]);
+    return { memory: touched, disk };
+  }
+
+  applyMerge(merge: Merge): Promise<void> {
+    return this.#turn(async () => {
+      const shorter = this.#ended ? undefined : withMerge(this.content, merge);
+      if (!shorter) return;
+      if (merge.kind === "disk") await this.#disk.replace(merge);
+      this.#save(shorter);
+    });
+  }
+
+  /** The memory that is this VM's alone. */
+  privateBytes(): number {
+    const status = readFileSync(`/proc/${this.#vm.pid}/status`, "utf8");
+    return Number(/^RssAnon:\s*(\d+)/m.exec(status)?.[1] ?? 0) * 1024;
+  }
+
+  /** Ends the VM and frees all that it had. Its streams end with `reason`. */
+  destroy(reason: RuntimeError): Promise<void> {
+    this.#end(reason);
+    return this.#turn(() => this.#footprint[Symbol.asyncDispose]());
+  }
+
+  /** Lets go of the VM, which runs on for the next server. */
+  release(reason: RuntimeError): void {
+    this.#end(reason);
+    this.#vm.release();
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.destroy(new RuntimeError("SANDBOX_NOT_FOUND", "The sandbox was not found: it has ended."));
+  }
+
+  #end(reason: RuntimeError): void {
+    this.#ended = true;
+    this.#host.compactor.machines.delete(this);
+    this.#link?.close(reason);
+  }
+
+  async #capture({ memory, wholeDisk, last }: CaptureOptions, commit: (content: Content) => void): Promise<void> {
+    const { store } = this.#host;
+    using lease = store.blobs.lease();
+    await using undo = new AsyncDisposableStack();
+    // Stopping or freezing flushes the disk, which would take as long as a sync of all that the guest has written.
+    // The sealed layer is synced anyway before its snapshot counts as safe, and nothing else outlives a power loss.
+    undo.defer(() => this.#disk.deferFlushes(false));
+    await this.#disk.deferFlushes(true);
+    const frozen = wholeDisk ? await freezeDisk(await this.guest()) : undefined;
+    if (memory) {
+      // Thawed first, so that what starts from the capture has nothing to undo.
+      await frozen?.[Symbol.asyncDispose]();
+      undo.defer(() => this.#runAgain());
+      await this.#vm.stop();
+    } else undo.use(frozen);
+
+    const sealing = this.#disk.seal(this.content.disk).then((disk) => this.#save({ ...this.content, disk }));
+    const saving = memory ? saveMemory(this.#host, this.#vm, this.#record, lease.id) : undefined;
+    const [, saved] = await allOrFirstFailure([sealing, saving]);
+    const trace = saveTrace(
+      store.blobs,
+      lease.id,
+      saved ? { memory: saved.touched } : { boot: await this.#disk.reads() },
+    );
+    const traces = [...this.content.traces.slice(0, 1), trace];
+    const captured = { ...this.content, memory: saved?.memory, traces };
+    const next = { ...this.#record, content: saved ? captured : this.content };
+    store.database.transaction(() => {
+      store.machines.save(next);
+      commit(captured);
+    });
+    this.#record = next;
+    if (last) undo.move();
+    // The capture stands even if the VM has died since, which is reported by itself.
+    await undo.disposeAsync().catch(() => {});
+  }
+
+  async #runAgain(): Promise<void> {
+    await this.#vm.resume();
+    // Its clock stood still. Commands follow on the same channel, so none overtakes this.
+    this.#link
+      ?.guest()
+      .then((guest) => guest.setClock())
+      .catch(() => {});
+  }
+
+  #save(content: Content): void {
+    this.#record = { ...this.#record, content };
+    this.#host.store.machines.save(this.#record, this.#disk.doubtful);
+  }
+
+  async #causeOfDeath(): Promise<RuntimeError> {
+    const [lastWords, deviceError] = await Promise.all([this.#vm.exited, this.#footprint.deviceError()]);
+    if (deviceError) return damagedLayer(deviceError);
+    return new RuntimeError(
+      "VM_FAILED",
+      lastWords ? `The VM ended, saying: ${lastWords}` : "The VM was killed, or shut itself down.",
+    );
+  }
+}

@@ -1,0 +1,201 @@
+import { existsSync } from "node:fs";
+import { availableParallelism, totalmem } from "node:os";
+import { BlockDaemon } from "@varve/ublk";
+import pLimit from "p-limit";
+import { type Logger, pino } from "pino";
+import { Background } from "./async/background.ts";
+import { codeOf, messageOf, RuntimeError } from "./errors.ts";
+import { lazyBootFiles } from "./host/boot-files.ts";
+import { defaultCacheDirectory } from "./host/cache.ts";
+import { DataDirectory } from "./host/data-directory.ts";
+import { startHousekeeping } from "./housekeeping.ts";
+import { enforceDeadlines } from "./lifecycle/deadlines.ts";
+import { recover } from "./lifecycle/recovery.ts";
+import { Sandboxes } from "./lifecycle/sandboxes.ts";
+import { Transitions } from "./lifecycle/transitions.ts";
+import type { Host } from "./machine/host.ts";
+import { WarmPools } from "./machine/pool.ts";
+import { blobsOf } from "./model.ts";
+import type { ExpiryPolicy } from "./repository/expiry.ts";
+import { Catalog } from "./snapshots/catalog.ts";
+import { type Collection, type CollectOptions, Collector, type RepositoryUsage } from "./snapshots/collector.ts";
+import { Compactor } from "./snapshots/compactor.ts";
+import { Library } from "./snapshots/library.ts";
+import { Publisher } from "./snapshots/publisher.ts";
+import { BASE_TEMPLATE, Templates } from "./snapshots/templates.ts";
+import { openStore } from "./store/store.ts";
+import { Qemu } from "./vmm/qemu.ts";
+
+const DEFAULT_POOL_SIZE = 2;
+const DEFAULT_POOL_MEMORY_SHARE = 0.05;
+
+export interface RuntimeOptions {
+  readonly dataDirectory: string;
+  /** A directory, or `s3://BUCKET[/PREFIX]`. By default the one that the data directory had last, or one inside it. */
+  readonly repository?: string;
+  /** Holds `vmlinux` and `modules/`. By default Debian's cloud kernel. */
+  readonly kernelDirectory?: string;
+  /** The limit of the disk cache for layers in registries and S3. */
+  readonly cacheBytes?: number;
+  /** The least number of loaded VMs for each template in use. 0 turns pools off. */
+  readonly poolSize?: number;
+  readonly poolMemoryBytes?: number;
+  readonly expiry?: ExpiryPolicy;
+  readonly logger?: Logger;
+}
+
+export interface Usage {
+  readonly repository: RepositoryUsage & { readonly location: string };
+  readonly local: { readonly unpublishedBytes: number; readonly copyBytes: number; readonly cacheBytes: number };
+}
+
+interface Parts {
+  readonly host: Host;
+  readonly transitions: Transitions;
+  readonly catalog: Catalog;
+  readonly publisher: Publisher;
+  readonly pools: WarmPools;
+  readonly templates: Templates;
+  readonly collector: Collector;
+}
+
+/** One data directory's sandboxes and snapshots. Disposal leaves running sandboxes running, for the next one to adopt. */
+export class Runtime implements AsyncDisposable {
+  readonly sandboxes: Sandboxes;
+  readonly snapshots: Library;
+  /** What runs the guests, and why. */
+  readonly vmmSummary: string;
+  readonly #parts: Parts;
+  readonly #resources: AsyncDisposableStack;
+  readonly #expiry: ExpiryPolicy | undefined;
+
+  private constructor(parts: Parts, resources: AsyncDisposableStack, expiry: ExpiryPolicy | undefined) {
+    this.#parts = parts;
+    this.#resources = resources;
+    this.#expiry = expiry;
+    this.sandboxes = new Sandboxes(parts);
+    this.snapshots = new Library(parts);
+    this.vmmSummary = parts.host.vmm.summary;
+  }
+
+  /** Locks the data directory, adopts what an earlier server left running, and finishes or undoes what it left half done. */
+  static async open(options: RuntimeOptions): Promise<Runtime> {
+    const { logger = pino({ enabled: false }), poolSize = DEFAULT_POOL_SIZE } = options;
+    checkHost();
+    await using resources = new AsyncDisposableStack();
+    const vmm = await Qemu.open();
+    const directory = resources.use(DataDirectory.lock(options.dataDirectory));
+    const store = await openStore(directory, options.repository, resources);
+    const daemon = await BlockDaemon.start({ directory: directory.block, cacheBytes: options.cacheBytes });
+    resources.defer(async () => ((await daemon.list()).length > 0 ? daemon[Symbol.asyncDispose]() : daemon.shutdown()));
+
+    const background = new Background(logger);
+    const cache = {
+      directory: defaultCacheDirectory(),
+      report: (text: string) => logger.info(text),
+      signal: background.signal,
+    };
+    const compactor = new Compactor(store, background);
+    const bootFiles = lazyBootFiles(cache, directory.scratch, options.kernelDirectory);
+    const host: Host = { store, daemon, vmm, compactor, background, bootFiles };
+    const catalog = new Catalog(store, background);
+    const publisher = new Publisher(store, compactor, background);
+    const transitions = new Transitions(host, publisher, catalog, logger);
+    const templates = new Templates({ host, catalog, publisher, cache });
+    const collector = new Collector(store, catalog, BASE_TEMPLATE);
+    const memoryBytes = options.poolMemoryBytes ?? totalmem() * DEFAULT_POOL_MEMORY_SHARE;
+    const pools = resources.use(
+      new WarmPools(host, { size: poolSize, memoryBytes, standing: () => catalog.known(BASE_TEMPLATE)?.id }),
+    );
+    resources.defer(async () => {
+      const stopped = background[Symbol.asyncDispose]();
+      // Requests to a repository that does not answer would hold the exit up.
+      store.repository.objects[Symbol.dispose]();
+      await Promise.all([stopped, transitions.turns.drained(), templates.drained()]);
+      transitions.releaseAll(background.signal.reason);
+      await publisher.syncAll();
+    });
+
+    for (const [id, machine] of await recover(host, publisher, logger)) transitions.own(id, machine);
+    for (const { id } of store.snapshots.unpublished()) publisher.enqueue(id);
+    enforceDeadlines(host, transitions);
+    startHousekeeping(host, catalog, collector, options.expiry);
+    return new Runtime(
+      { host, transitions, catalog, publisher, pools, templates, collector },
+      resources.move(),
+      options.expiry,
+    );
+  }
+
+  /** The process of the server that holds a data directory, if one does. */
+  static serverOf(dataDirectory: string): number | undefined {
+    try {
+      return DataDirectory.holderOf(dataDirectory);
+    } catch (cause) {
+      const mend = codeOf(cause) === "ENOENT" ? "No server has used it: check --data-dir." : "Run this as root.";
+      throw new RuntimeError("HOST_UNFIT", `Cannot read the data directory ${dataDirectory}. ${mend}`, { cause });
+    }
+  }
+
+  /** Builds `base` if it is missing or outdated, and starts to fill its pool. */
+  async prepareBase(): Promise<void> {
+    const { host, templates, pools } = this.#parts;
+    const { content } = await templates.ensureBase();
+    // The repository's form has checksums, and beside it the capture's own files only take room.
+    const own = new Set(blobsOf(content));
+    if (!host.store.repository.objects.offNode) await host.store.sweeper.evict((id) => own.has(id));
+    pools.open();
+  }
+
+  /** Frees what nothing refers to. Without a policy of its own it applies the server's. */
+  collect(options: Pick<CollectOptions, "dryRun" | "expiry"> = {}): Promise<Collection> {
+    return this.#parts.collector.collect({ ...options, expiry: options.expiry ?? this.#expiry });
+  }
+
+  async usage(): Promise<Usage> {
+    const { host, collector } = this.#parts;
+    const [repository, { cache }] = await Promise.all([collector.usage(), host.daemon.statistics()]);
+    const { unpublishedBytes, copyBytes } = host.store.sweeper.usage();
+    return {
+      repository: { ...repository, location: host.store.repository.objects.description },
+      local: { unpublishedBytes, copyBytes, cacheBytes: cache.usedBytes },
+    };
+  }
+
+  /** Pauses every running sandbox, and gives how many. If one cannot be paused it runs on, and this rejects. */
+  async pauseAll(): Promise<number> {
+    const failures: string[] = [];
+    const running = this.sandboxes.list({ state: "running" });
+    await pLimit(availableParallelism()).map(running, ({ id }) =>
+      this.sandboxes.pause(id).catch((error) => {
+        if (this.sandboxes.find(id)?.state === "running") failures.push(`${id}: ${messageOf(error)}`);
+      }),
+    );
+    if (failures.length === 0) return running.length;
+    throw new RuntimeError("VM_FAILED", `These sandboxes could not be paused, and run on:\n${failures.join("\n")}`);
+  }
+
+  /** Resolves when the repository has every snapshot and pause that there is now. */
+  publishAll(): Promise<void> {
+    return this.#parts.publisher.publishAll();
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.#resources.disposeAsync();
+  }
+}
+
+function checkHost(): void {
+  if (process.getuid?.() !== 0) {
+    throw new RuntimeError(
+      "HOST_UNFIT",
+      "The server needs root, to mount devices and read VMs' memory. Run it with sudo.",
+    );
+  }
+  if (!existsSync("/dev/fuse")) {
+    throw new RuntimeError(
+      "HOST_UNFIT",
+      "There is no /dev/fuse. Run 'modprobe fuse', or give the container that device.",
+    );
+  }
+}

@@ -1,0 +1,179 @@
+import pLimit from "p-limit";
+import type { Background } from "../async/background.ts";
+import { allOrFirstFailure } from "../async/settle.ts";
+import { RuntimeError } from "../errors.ts";
+import { ID_PATTERN } from "../ids.ts";
+import { type Content, mapBlobs } from "../model.ts";
+import {
+  keys,
+  lastPart,
+  type PublishedBlob,
+  parseBindingKey,
+  pausedDocumentSchema,
+  snapshotDocumentSchema,
+} from "../repository/documents.ts";
+import { canonicalName } from "../store/names.ts";
+import type { SnapshotRecord } from "../store/snapshots.ts";
+import type { Store } from "../store/store.ts";
+
+const CONCURRENT_READS = 16;
+const USE_MARK_MS = 3600_000;
+
+/** Finds snapshots and paused sandboxes, and keeps the records in step with what other servers publish and delete. */
+export class Catalog {
+  readonly #store: Store;
+  readonly #background: Background;
+  readonly #markedAt = new Map<string, number>();
+  #refreshing: Promise<void> | undefined;
+
+  constructor(store: Store, background: Background) {
+    this.#store = store;
+    this.#background = background;
+  }
+
+  /** Looks up an ID or a name in the records alone. */
+  known(reference: string): SnapshotRecord | undefined {
+    const { snapshots } = this.#store;
+    const name = canonicalName(reference) ?? "";
+    const snapshot = snapshots.get(name) ?? snapshots.get(snapshots.bindingsOf(name)[0]?.snapshotId ?? "");
+    return snapshot?.kind === "pause" ? undefined : snapshot;
+  }
+
+  /** Asks the repository for what the records lack. */
+  async find(reference: string): Promise<SnapshotRecord | undefined> {
+    const name = canonicalName(reference);
+    if (name === undefined) return undefined;
+    if (!this.known(name) && ID_PATTERN.test(name)) await this.#importSnapshot(keys.snapshot(name));
+    if (!this.known(name)) {
+      for (const { key } of await this.#store.repository.objects.list(keys.nameFolder(name)))
+        await this.#importBinding(key);
+    }
+    return this.known(name);
+  }
+
+  async get(reference: string): Promise<SnapshotRecord> {
+    const snapshot = this.known(reference) ?? (await this.find(reference));
+    if (snapshot) return snapshot;
+    throw snapshotNotFound(reference);
+  }
+
+  /** Records a sandbox that another server paused, if there is one. */
+  async findPaused(sandboxId: string): Promise<void> {
+    if (!this.#store.shared || !ID_PATTERN.test(sandboxId)) return;
+    for (const { key } of await this.#store.repository.objects.list(keys.pausedFolder(sandboxId))) {
+      await this.#importPause(key);
+    }
+  }
+
+  /** Forgets a pause that another server has taken. */
+  forgetPause(pause: SnapshotRecord): void {
+    const { database, snapshots, sandboxes } = this.#store;
+    database.transaction(() => {
+      for (const { id } of snapshots.pausesOf(pause.sandboxId ?? "")) snapshots.forget(id);
+      sandboxes.delete(pause.sandboxId ?? "");
+    });
+  }
+
+  /** Tells collectors that a template is in use, at most once an hour. */
+  markUsed({ id, kind }: SnapshotRecord): void {
+    if (kind !== "template" || Date.now() - (this.#markedAt.get(id) ?? 0) < USE_MARK_MS) return;
+    this.#markedAt.set(id, Date.now());
+    this.#background.run("record the use of a template", () =>
+      this.#store.repository.objects.put(keys.used(id), new Uint8Array()),
+    );
+  }
+
+  /** Joins a refresh that is under way. */
+  refresh(): Promise<void> {
+    this.#refreshing ??= this.#refresh().finally(() => {
+      this.#refreshing = undefined;
+    });
+    return this.#refreshing;
+  }
+
+  async #refresh(): Promise<void> {
+    const { repository, snapshots, removals } = this.#store;
+    // Read first: what is published during the listing may be missing from it.
+    const documents = snapshots.publishedKeys();
+    const bindings = new Map(snapshots.publishedBindings().map((binding) => [keys.binding(binding), binding]));
+    const folders = await Promise.all(["snapshots/", "paused/", "names/"].map((name) => repository.objects.list(name)));
+    await repository.checkIdentity();
+    const present = new Set(folders.flat().map(({ key }) => key));
+
+    for (const [key, binding] of bindings) if (!present.has(key)) snapshots.forgetBinding(binding);
+    for (const [key, id] of documents) {
+      if (present.has(key)) continue;
+      this.#markedAt.delete(id);
+      await removals.turns.run(id, () => {
+        const snapshot = snapshots.get(id);
+        if (snapshot?.durability !== "published") return;
+        if (snapshot.kind === "pause") this.forgetPause(snapshot);
+        else snapshots.forget(id);
+      });
+    }
+    const limit = pLimit(CONCURRENT_READS);
+    const fresh = [...present].filter((key) => !documents.has(key) && !bindings.has(key));
+    await allOrFirstFailure(fresh.map((key) => limit(() => this.#import(key))));
+  }
+
+  async #import(key: string): Promise<void> {
+    this.#background.signal.throwIfAborted();
+    try {
+      if (key.startsWith("names/")) await this.#importBinding(key);
+      else await (key.startsWith("paused/") ? this.#importPause(key) : this.#importSnapshot(key));
+    } catch (error) {
+      // Whoever asks for that one is told why. It must not hide the others.
+      const unreadable = error instanceof RuntimeError && ["UNKNOWN_FORMAT", "SNAPSHOT_DAMAGED"].includes(error.code);
+      if (!unreadable) throw error;
+    }
+  }
+
+  #importSnapshot(key: string): Promise<void> {
+    const { database, repository, snapshots, removals } = this.#store;
+    const id = lastPart(key);
+    return removals.turns.run(key, async () => {
+      if (snapshots.get(id) || removals.has(key)) return;
+      const document = await repository.read(key, snapshotDocumentSchema);
+      if (!document) return;
+      database.transaction(() => {
+        const content = this.#importContent(document.content);
+        snapshots.insert({ ...document, id, durability: "published", offered: false, content });
+      });
+    });
+  }
+
+  async #importBinding(key: string): Promise<void> {
+    const binding = parseBindingKey(key);
+    if (!binding) return;
+    await this.#importSnapshot(keys.snapshot(binding.snapshotId));
+    if (!this.#store.removals.has(key)) this.#store.snapshots.markPublished(binding);
+  }
+
+  #importPause(key: string): Promise<void> {
+    const { database, repository, snapshots, sandboxes, removals } = this.#store;
+    const [, sandboxId, id] = key.split("/");
+    const isKnown = (): boolean => sandboxes.get(sandboxId) !== undefined || removals.has(key);
+    return removals.turns.run(key, async () => {
+      const document = isKnown() ? undefined : await repository.read(key, pausedDocumentSchema);
+      if (!document || isKnown()) return;
+      const { createdAt, startedAt, settings } = document;
+      database.transaction(() => {
+        const content = this.#importContent(document.content);
+        snapshots.insert({ id, kind: "pause", sandboxId, createdAt, durability: "published", offered: true, content });
+        const standing = { state: "paused", snapshotId: id } as const;
+        sandboxes.insert({ id: sandboxId, startedAt, endsAt: createdAt, settings, standing });
+      });
+    });
+  }
+
+  #importContent(content: Content<PublishedBlob>): Content {
+    return mapBlobs(content, (blob, kind) => this.#store.blobs.import(blob, kind));
+  }
+}
+
+export function snapshotNotFound(reference: string): RuntimeError {
+  return new RuntimeError(
+    "SNAPSHOT_NOT_FOUND",
+    `The template or snapshot ${JSON.stringify(reference.slice(0, 200))} was not found. See 'varve template ls' and 'varve snapshot ls', or make one with 'varve pull'.`,
+  );
+}

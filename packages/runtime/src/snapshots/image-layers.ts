@@ -1,0 +1,75 @@
+import { mkdtempDisposable } from "node:fs/promises";
+import { join } from "node:path";
+import type { Layer, LayerFile, LayerStore } from "@varve/oci-lazy";
+import { encodeDocument, imageDocumentSchema, keys, type PublishedBlob } from "../repository/documents.ts";
+import type { Lease } from "../store/blobs.ts";
+import type { Store } from "../store/store.ts";
+
+/** Keeps converted layers in the repository, so that each is converted once for all images and servers. */
+export class ImageLayers implements LayerStore {
+  readonly #store: Store;
+  readonly #lease: Lease;
+  readonly #signal: AbortSignal;
+  readonly #ids = new Map<string, string>();
+
+  /** Whatever it gives is pinned by `lease`. */
+  constructor(store: Store, lease: Lease, signal: AbortSignal) {
+    this.#store = store;
+    this.#lease = lease;
+    this.#signal = signal;
+  }
+
+  obtain(key: string, produce: (directory: string) => Promise<LayerFile>): Promise<Layer> {
+    const { blobs, removals, repository } = this.#store;
+    return removals.turns.run(keys.image(key), async () => {
+      const id = (await this.#reuse(keys.image(key))) ?? (await this.#convert(produce));
+      const layer = blobs.published(id);
+      // Written even when it is there, since its age is how long the layer has gone unused.
+      await repository.objects.put(keys.image(key), encodeDocument({ layer }));
+      this.#ids.set(layer.digest, id);
+      return { ...layer, location: blobs.locate(id) };
+    });
+  }
+
+  /** Gives the blob of a prepared image's layer. One that came as overlaybd stays in its registry, or is copied in. */
+  async blobOf({ digest, size, location }: Layer): Promise<string> {
+    const known = this.#ids.get(digest);
+    if (known) return known;
+    if (location.type === "file") return this.#upload({ digest, size, path: location.path });
+    if (location.type !== "registry") throw new Error(`An image's layer cannot come from ${location.type}.`);
+    const { registry, repository, access } = location;
+    return this.#import({ digest, size, origin: { registry, repository, plainHttp: access?.plainHttp } });
+  }
+
+  async #reuse(key: string): Promise<string | undefined> {
+    const { repository, transfers } = this.#store;
+    const entry = await repository.read(key, imageDocumentSchema);
+    if (!entry) return undefined;
+    const id = this.#import(entry.layer);
+    const blobKey = keys.blob(entry.layer.digest);
+    // Someone may have deleted a damaged blob in order to have it made again.
+    return (await transfers.hold([id], blobKey, this.#signal)) && (await repository.objects.has(blobKey))
+      ? id
+      : undefined;
+  }
+
+  async #convert(produce: (directory: string) => Promise<LayerFile>): Promise<string> {
+    await using scratch = await mkdtempDisposable(join(this.#store.directory.scratch, "convert-"));
+    return await this.#upload(await produce(scratch.path));
+  }
+
+  async #upload(file: LayerFile): Promise<string> {
+    const id = this.#store.blobs.create("disk", this.#lease.id, { local: false });
+    await this.#store.transfers.upload(id, file, this.#signal);
+    return id;
+  }
+
+  #import(layer: PublishedBlob): string {
+    const { database, blobs } = this.#store;
+    return database.transaction(() => {
+      const id = blobs.import(layer, "disk");
+      blobs.pin(this.#lease.id, [id]);
+      return id;
+    });
+  }
+}

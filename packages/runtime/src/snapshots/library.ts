@@ -1,0 +1,109 @@
+import { diffStacks, type FileChange, type Layer, type LayerLocation, publishImage } from "@varve/oci-lazy";
+import { within } from "../async/settle.ts";
+import { describeSnapshot, type SnapshotInfo } from "../info.ts";
+import type { Host } from "../machine/host.ts";
+import type { WarmPools } from "../machine/pool.ts";
+import { blobsOf } from "../model.ts";
+import type { Lease } from "../store/blobs.ts";
+import { documentKey, type SnapshotQuery, type SnapshotRecord } from "../store/snapshots.ts";
+import { type Catalog, snapshotNotFound } from "./catalog.ts";
+import type { Publisher } from "./publisher.ts";
+import type { PullRequest, Templates } from "./templates.ts";
+
+/** A listing waits this long for other servers' changes, and then gives what this one knows. */
+const REFRESH_WAIT_MS = 2000;
+
+interface Parts {
+  readonly host: Host;
+  readonly catalog: Catalog;
+  readonly publisher: Publisher;
+  readonly pools: WarmPools;
+  readonly templates: Templates;
+}
+
+export interface LibraryQuery extends Omit<SnapshotQuery, "kind"> {
+  readonly kind: SnapshotInfo["kind"];
+  readonly name?: string;
+}
+
+/** Templates and snapshots. Each is named by its ID or by one of its names. */
+export class Library {
+  readonly #parts: Parts;
+
+  constructor(parts: Parts) {
+    this.#parts = parts;
+  }
+
+  async get(reference: string): Promise<SnapshotInfo> {
+    return this.#describe(await this.#parts.catalog.get(reference));
+  }
+
+  /** Newest first. */
+  async list(query: LibraryQuery): Promise<SnapshotInfo[]> {
+    const { host, catalog } = this.#parts;
+    if (host.store.shared) await within(REFRESH_WAIT_MS, catalog.refresh(), () => new Error()).catch(() => {});
+    if (query.name === undefined) return host.store.snapshots.page(query).map((record) => this.#describe(record));
+    const named = catalog.known(query.name);
+    const matches = named?.kind === query.kind && (query.sandboxId ?? named.sandboxId) === named.sandboxId;
+    return matches && !query.before ? [this.#describe(named)] : [];
+  }
+
+  async pull(request: PullRequest): Promise<SnapshotInfo> {
+    return this.#describe(await this.#parts.templates.pull(request));
+  }
+
+  /** Sandboxes that were started from it are not affected. */
+  async delete(reference: string): Promise<void> {
+    const { host, catalog, pools } = this.#parts;
+    const { database, snapshots } = host.store;
+    const snapshot = await catalog.get(reference);
+    database.transaction(() => {
+      // An earlier holder of the name must not get it back.
+      for (const name of snapshots.namesOf(snapshot.id))
+        for (const binding of snapshots.bindingsOf(name)) snapshots.unbind(binding);
+      snapshots.remove(snapshot);
+    });
+    await pools.trim();
+  }
+
+  /** Lists the files that differ between two disks, without booting either. */
+  async *diff(from: string, to: string, signal?: AbortSignal): AsyncGenerator<FileChange> {
+    const { blobs } = this.#parts.host.store;
+    using lease = blobs.lease();
+    const [before, after] = [await this.#open(from, lease), await this.#open(to, lease)];
+    const locate = ({ content }: SnapshotRecord): LayerLocation[] => content.disk.map((layer) => blobs.locate(layer));
+    yield* diffStacks(locate(before), locate(after), { signal });
+  }
+
+  /** Publishes the disk as an overlaybd image at `docker://REF` or `oci:DIR[:TAG]`, and gives its digest. */
+  async export(reference: string, destination: string, signal?: AbortSignal): Promise<string> {
+    const { store, background } = this.#parts.host;
+    using lease = store.blobs.lease();
+    const { content } = await this.#open(reference, lease);
+    const layers: Layer[] = [];
+    for (const id of content.disk) {
+      await store.blobs.sync([id]);
+      await store.transfers.publish(id, background.signal);
+      const layer = store.blobs.published(id);
+      layers.push({ ...layer, location: store.blobs.locatePublished(layer) });
+    }
+    const { env, user, workingDir } = content.defaults;
+    const config = { env: Object.entries(env).map((pair) => pair.join("=")), user, workingDir };
+    return (await publishImage({ layers, config }, destination, { signal })).digest;
+  }
+
+  async #open(reference: string, lease: Lease): Promise<SnapshotRecord> {
+    const { host, catalog } = this.#parts;
+    const snapshot = host.store.snapshots.get((await catalog.get(reference)).id);
+    if (!snapshot) throw snapshotNotFound(reference);
+    const ids = blobsOf(snapshot.content);
+    host.store.blobs.pin(lease.id, ids);
+    if (!(await host.store.transfers.hold(ids, documentKey(snapshot), host.background.signal)))
+      throw snapshotNotFound(reference);
+    return snapshot;
+  }
+
+  #describe(record: SnapshotRecord): SnapshotInfo {
+    return describeSnapshot(this.#parts.host.store, this.#parts.publisher, record);
+  }
+}

@@ -1,0 +1,54 @@
+import pLimit from "p-limit";
+import { KeyedQueue } from "../async/keyed-queue.ts";
+import { allOrFirstFailure } from "../async/settle.ts";
+import type { ObjectStore } from "../repository/objects.ts";
+import type { Database } from "./database.ts";
+
+const BATCH = 256;
+const CONCURRENT_DELETIONS = 16;
+
+/** Deletions from the repository, recorded with the change that calls for them, so no crash or outage loses one. */
+export class Removals {
+  /** Whoever reads or writes an object that may be up for removal does so in its key's turn. */
+  readonly turns = new KeyedQueue();
+  readonly #database: Database;
+  readonly #objects: ObjectStore;
+
+  constructor(database: Database, objects: ObjectStore) {
+    this.#database = database;
+    this.#objects = objects;
+  }
+
+  add(key: string): void {
+    this.#database.run("insert or ignore into removals (key) values (?)", key);
+  }
+
+  has(key: string): boolean {
+    return this.#database.get("select 1 from removals where key = ?", key) !== undefined;
+  }
+
+  drain(): Promise<void> {
+    return this.turns.run("", async () => {
+      const limit = pLimit(CONCURRENT_DELETIONS);
+      for (;;) {
+        const rows = this.#database.all<{ key: string }>("select key from removals order by position limit ?", BATCH);
+        if (rows.length === 0) return;
+        // A power loss must not bring back a record whose object is gone.
+        await this.#database.sync();
+        // A claim guards a paused sandbox's document until that is deleted.
+        const { first = [], last = [] } = Object.groupBy(rows, ({ key }) =>
+          key.startsWith("claims/") ? "last" : "first",
+        );
+        for (const group of [first, last])
+          await allOrFirstFailure(group.map(({ key }) => limit(() => this.#remove(key))));
+      }
+    });
+  }
+
+  #remove(key: string): Promise<void> {
+    return this.turns.run(key, async () => {
+      await this.#objects.delete(key);
+      this.#database.run("delete from removals where key = ?", key);
+    });
+  }
+}

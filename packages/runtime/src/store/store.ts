@@ -1,0 +1,65 @@
+import { resolve } from "node:path";
+import type { DataDirectory } from "../host/data-directory.ts";
+import { newId } from "../ids.ts";
+import { openObjectStore, Repository } from "../repository/repository.ts";
+import { BlobSweeper } from "./blob-sweeper.ts";
+import { Blobs } from "./blobs.ts";
+import { Database } from "./database.ts";
+import { MachineRecords } from "./machine-records.ts";
+import { Removals } from "./removals.ts";
+import { SandboxRecords } from "./sandbox-records.ts";
+import { Snapshots } from "./snapshots.ts";
+import { Transfers } from "./transfers.ts";
+
+/** A data directory's records and files, and the repository behind them. */
+export interface Store {
+  readonly directory: DataDirectory;
+  readonly database: Database;
+  readonly repository: Repository;
+  /** Whether other servers may write to the repository. */
+  readonly shared: boolean;
+  readonly removals: Removals;
+  readonly blobs: Blobs;
+  readonly transfers: Transfers;
+  readonly sweeper: BlobSweeper;
+  readonly snapshots: Snapshots;
+  readonly sandboxes: SandboxRecords;
+  readonly machines: MachineRecords;
+}
+
+/** Without `address`, it takes the repository that the directory had last, or one inside it. */
+export async function openStore(
+  directory: DataDirectory,
+  address: string | undefined,
+  cleanup: AsyncDisposableStack,
+): Promise<Store> {
+  const database = cleanup.use(new Database(directory.records));
+  const named = address === undefined || address.includes("://") ? address : resolve(address);
+  const chosen = named ?? database.meta("repository");
+  const objects = cleanup.use(await openObjectStore(chosen ?? directory.defaultRepository));
+  const knownId = database.get("select 1 from blobs where stored") ? database.meta("repositoryId") : undefined;
+  const repositoryId = knownId ?? (await Repository.identify(objects));
+  const repository = new Repository(objects, repositoryId, database.meta("serverId") ?? newId());
+  // An outage must not keep a server from adopting its sandboxes, so a repository that it knows is checked later.
+  if (knownId && chosen !== database.meta("repository")) await repository.checkIdentity();
+  database.transaction(() => {
+    if (chosen !== undefined) database.setMeta("repository", chosen);
+    database.setMeta("repositoryId", repository.id);
+    database.setMeta("serverId", repository.serverId);
+  });
+  await database.sync();
+
+  const removals = new Removals(database, objects);
+  const blobs = new Blobs(database, objects, directory.blobs);
+  const parts = { database, repository, removals, blobs };
+  return {
+    ...parts,
+    directory,
+    shared: chosen !== undefined,
+    transfers: new Transfers({ ...parts, scratch: directory.scratch }),
+    sweeper: new BlobSweeper(parts),
+    snapshots: new Snapshots(database, blobs, removals),
+    sandboxes: new SandboxRecords(database),
+    machines: new MachineRecords(database, blobs),
+  };
+}

@@ -1,0 +1,80 @@
+import { basename } from "node:path";
+import { AGENT_PORT_NAME } from "../guest/index.ts";
+import type { HostCpu } from "./host-cpu.ts";
+import type { BootRequest, LoadRequest, VmShape } from "./vmm.ts";
+
+/** The version of the devices below. Snapshots hold it, so a changed device needs a new one beside this. */
+export const QEMU_HARDWARE = 1;
+
+/** The launcher listens on these, in the VM's directory, at descriptors from 10 upwards. */
+export const SOCKETS = ["qmp", "agent", "console"] as const;
+export const STATE_FD = 4;
+const FIRST_SOCKET_FD = 10;
+
+/** A smaller cache of translated code saves memory, but at 32 MiB Python runs three times slower. */
+const TRANSLATION_CACHE_MIB = 64;
+
+export const processMarker = (directory: string): string => `varve-${basename(directory)}`;
+
+/** A comma in the value of an option is doubled. */
+const escaped = (value: string): string => value.replaceAll(",", ",,");
+
+export function cpuArguments(cpu: HostCpu): { accelerator: string; model: string; without: readonly string[] } {
+  if (cpu.accelerator === "kvm") return { accelerator: "kvm", model: "host", without: ["vmx", "svm"] };
+  // Emulated, `rep movsb` moves one byte at a time, and a fifth level of page tables slows every miss.
+  const without = ["erms", "fsrm", "la57", "svm"];
+  return { accelerator: `tcg,tb-size=${TRANSLATION_CACHE_MIB}`, model: "max", without };
+}
+
+function machineArguments(shape: VmShape, cpu: HostCpu, memoryBackend: string): string[] {
+  const { accelerator, model, without } = cpuArguments(cpu);
+  const disk = {
+    "node-name": "root",
+    driver: shape.disk.frontEnd === "ublk" ? "host_device" : "file",
+    filename: shape.disk.path,
+    locking: "off",
+    cache: { direct: true },
+    // On a file a discard is a `fallocate`, which the launcher skips.
+    discard: shape.disk.frontEnd === "ublk" ? "unmap" : "ignore",
+  };
+  return [
+    ["-name", processMarker(shape.directory)],
+    ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"],
+    ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"],
+    ["-accel", accelerator, "-cpu", [model, ...without.map((feature) => `${feature}=off`)].join(",")],
+    ["-machine", "microvm,memory-backend=ram,suppress-vmdesc=on"],
+    ["-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=off"],
+    ["-smp", `${shape.cpuCount}`, "-m", `${shape.memoryMiB}M`],
+    ["-object", `${memoryBackend},id=ram,size=${shape.memoryMiB}M,share=off,dump=off`],
+    SOCKETS.flatMap((id, index) => ["-chardev", `socket,id=${id},fd=${FIRST_SOCKET_FD + index},server=on,wait=off`]),
+    ["-mon", "chardev=qmp,mode=control", "-serial", "chardev:console"],
+    ["-blockdev", JSON.stringify(disk), "-device", "virtio-blk-device,drive=root,write-zeroes=off,werror=enospc"],
+    ["-device", "virtio-serial-device,max_ports=2", "-device", `virtserialport,chardev=agent,name=${AGENT_PORT_NAME}`],
+    ["-device", "virtio-balloon-device,free-page-reporting=on"],
+  ].flat();
+}
+
+function kernelCommandLine(cpu: HostCpu): string {
+  const options = ["console=ttyS0", "quiet", "panic=-1", "reboot=t", "pci=off", "transparent_hugepage=never"];
+  if (cpu.accelerator === "tcg") {
+    // Timing one emulated clock against another fails on a busy host, and the boot then hangs.
+    if (cpu.tscKHz) options.push(`tsc_early_khz=${cpu.tscKHz}`);
+    // An emulated CPU does not speculate.
+    options.push("tsc=reliable", "no_timer_check", "mitigations=off", "nosoftlockup");
+  }
+  return options.join(" ");
+}
+
+export function bootArguments(request: BootRequest, cpu: HostCpu): string[] {
+  return [
+    ...machineArguments(request, cpu, "memory-backend-ram"),
+    ...["-kernel", request.kernelPath, "-initrd", request.initramfsPath, "-append", kernelCommandLine(cpu)],
+  ];
+}
+
+export function loadArguments(request: LoadRequest, cpu: HostCpu): string[] {
+  return [
+    ...machineArguments(request, cpu, `memory-backend-file,mem-path=${escaped(request.memoryPath)}`),
+    ...["-incoming", `fd:${STATE_FD}`, ...(request.stopped ? ["-S"] : [])],
+  ];
+}

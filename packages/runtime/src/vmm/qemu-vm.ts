@@ -1,0 +1,144 @@
+import { once } from "node:events";
+import { closeSync, openSync, readFileSync } from "node:fs";
+import { connect, type Socket } from "node:net";
+import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
+import { stripVTControlCharacters } from "node:util";
+import type { ProcessHandle } from "@varve/native";
+import { z } from "zod";
+import { RuntimeError } from "../errors.ts";
+import type { SOCKETS } from "./qemu-arguments.ts";
+import { Qmp } from "./qmp.ts";
+import type { MemoryRegion, Vm } from "./vmm.ts";
+
+export const LOG_FILE = "vmm.log";
+const CONSOLE_CHARACTERS_KEPT = 8192;
+const LAST_LINES = 4;
+const LOAD_POLL_MS = 5;
+/** Plain RAM at any memory size, above the firmware's windows. */
+const PROBE_ADDRESS = 0x100000;
+
+const statusSchema = z.object({ status: z.string() });
+const memorySizeSchema = z.object({ "base-memory": z.number() });
+
+/** Goes through the directory's descriptor, because a socket's address holds only 108 bytes. */
+async function connectSocket(directory: string, name: (typeof SOCKETS)[number]): Promise<Socket> {
+  using cleanup = new DisposableStack();
+  const fd = cleanup.adopt(openSync(directory, "r"), closeSync);
+  const socket = connect(`/proc/self/fd/${fd}/${name}`).on("error", () => {});
+  try {
+    await once(socket, "connect");
+  } catch (cause) {
+    throw new RuntimeError("VM_FAILED", "QEMU has ended.", { cause });
+  }
+  return socket;
+}
+
+function lastLines(text: string): string[] {
+  const lines = stripVTControlCharacters(text).split(/[\r\n]+/);
+  return lines.filter((line) => line.trim() !== "").map((line) => line.replace(/\p{Cc}/gu, " ").slice(0, 300));
+}
+
+/** One QEMU process, started by this server or by an earlier one. */
+export class QemuVm implements Vm {
+  readonly pid: number;
+  readonly exited: Promise<string>;
+  readonly #process: ProcessHandle;
+  readonly #directory: string;
+  readonly #qmp: Qmp;
+  readonly #console: Socket;
+  #consoleTail = "";
+  #memory: MemoryRegion | undefined;
+
+  private constructor(process: ProcessHandle, directory: string, qmp: Socket, console: Socket) {
+    this.pid = process.pid;
+    this.#process = process;
+    this.#directory = directory;
+    this.#qmp = new Qmp(qmp);
+    this.#console = console.setEncoding("utf8").on("data", (text: string) => {
+      this.#consoleTail = (this.#consoleTail + text).slice(-CONSOLE_CHARACTERS_KEPT);
+    });
+    const consoleClosed = new Promise((resolve) => console.once("close", resolve));
+    this.exited = Promise.all([process.exited, consoleClosed]).then(() => this.#lastWords());
+  }
+
+  /** Takes over `process`, and ends it if it cannot be reached. */
+  static async attach(process: ProcessHandle, directory: string): Promise<QemuVm> {
+    try {
+      const [qmp, console] = await Promise.all([connectSocket(directory, "qmp"), connectSocket(directory, "console")]);
+      return new QemuVm(process, directory, qmp, console);
+    } catch (cause) {
+      process.kill("SIGKILL");
+      await process.exited;
+      throw new RuntimeError("VM_FAILED", `QEMU did not start: ${logLines(directory).join(" | ")}`, { cause });
+    }
+  }
+
+  connectAgent(): Promise<Socket> {
+    return connectSocket(this.#directory, "agent");
+  }
+
+  async untilLoaded(): Promise<void> {
+    while (statusSchema.parse(await this.#qmp.execute("query-status")).status === "inmigrate") {
+      await setTimeout(LOAD_POLL_MS);
+    }
+  }
+
+  async stop(): Promise<void> {
+    await this.#qmp.execute("stop");
+  }
+
+  onDiskFull(listener: () => void): void {
+    this.#qmp.onEvent = (name, data) => {
+      if (name === "BLOCK_IO_ERROR" && data?.action === "stop") listener();
+    };
+  }
+
+  async resume(): Promise<void> {
+    await this.#qmp.execute("cont");
+  }
+
+  async saveState(path: string): Promise<void> {
+    // Despite its name this needs no Xen, and it is the one command that leaves out privately mapped memory.
+    await this.#qmp.execute("xen-save-devices-state", { filename: path, live: false });
+  }
+
+  async memory(): Promise<MemoryRegion> {
+    if (this.#memory) return this.#memory;
+    const [mapping, size] = await Promise.all([
+      this.#qmp.execute("human-monitor-command", { "command-line": `gpa2hva 0x${PROBE_ADDRESS.toString(16)}` }),
+      this.#qmp.execute("query-memory-size-summary"),
+    ]);
+    const address = Number(/ is (0x[0-9a-f]+)/.exec(String(mapping))?.[1]) - PROBE_ADDRESS;
+    if (!(address > 0)) throw new RuntimeError("VM_FAILED", `QEMU did not say where its memory is: ${mapping}`);
+    this.#memory = { pid: this.pid, address, size: memorySizeSchema.parse(size)["base-memory"] };
+    return this.#memory;
+  }
+
+  async kill(): Promise<void> {
+    this.#process.kill("SIGKILL");
+    await this.exited;
+  }
+
+  release(): void {
+    this.#qmp.close();
+    this.#console.destroy();
+    this.#process[Symbol.dispose]();
+  }
+
+  #lastWords(): string {
+    const console = lastLines(this.#consoleTail);
+    // A panic's reason comes before a page of registers and stack.
+    const panic = console.findIndex((line) => line.includes("Kernel panic"));
+    const said = (panic < 0 ? console : console.slice(0, panic + 1)).slice(-LAST_LINES);
+    return [...logLines(this.#directory), ...said].join(" | ");
+  }
+}
+
+function logLines(directory: string): string[] {
+  try {
+    return lastLines(readFileSync(join(directory, LOG_FILE), "utf8")).slice(-LAST_LINES);
+  } catch {
+    return [];
+  }
+}

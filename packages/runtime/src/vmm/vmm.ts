@@ -1,0 +1,77 @@
+import type { Duplex } from "node:stream";
+import type { FrontEnd } from "@varve/ublk";
+import { z } from "zod";
+
+/** What saved a machine's state, and so what it takes to load it. */
+export const vmmIdentitySchema = z.object({
+  name: z.string(),
+  version: z.string(),
+  accelerator: z.string(),
+  /** The version of the driver's set of devices. A driver loads every set that it ever made. */
+  hardware: z.int(),
+  cpuVendor: z.string(),
+  cpuFeatures: z.array(z.string()),
+});
+
+export type VmmIdentity = z.infer<typeof vmmIdentitySchema>;
+
+export interface VmShape {
+  /** The VM's own empty directory, by which it is found again after a restart. */
+  readonly directory: string;
+  readonly cpuCount: number;
+  readonly memoryMiB: number;
+  readonly disk: { readonly path: string; readonly frontEnd: FrontEnd };
+}
+
+export interface BootRequest extends VmShape {
+  readonly kernelPath: string;
+  readonly initramfsPath: string;
+}
+
+export interface LoadRequest extends VmShape {
+  /** Mapped copy-on-write. */
+  readonly memoryPath: string;
+  readonly statePath: string;
+  /** Loads the machine and leaves it stopped. */
+  readonly stopped: boolean;
+}
+
+/** Where a stopped VM's memory is. Its anonymous pages are those that it has written since its launch. */
+export interface MemoryRegion {
+  readonly pid: number;
+  readonly address: number;
+  readonly size: number;
+}
+
+export interface Vm {
+  readonly pid: number;
+  /** Resolves when the process has ended, with its last words. */
+  readonly exited: Promise<string>;
+  /** Opens the agent's channel. An earlier one must be closed. */
+  connectAgent(): Promise<Duplex>;
+  /** Halts the guest, drains its I/O and flushes its disk. */
+  stop(): Promise<void>;
+  /** Calls `listener` whenever the VMM stops the guest because the host's disk is full. `resume` tries again. */
+  onDiskFull(listener: () => void): void;
+  /** Does nothing to a VM that runs. */
+  resume(): Promise<void>;
+  /** Writes a stopped VM's state, without its memory. */
+  saveState(path: string): Promise<void>;
+  memory(): Promise<MemoryRegion>;
+  /** Resolves when the process has ended. */
+  kill(): Promise<void>;
+  /** Lets go of the VM, which runs on. */
+  release(): void;
+}
+
+export interface Vmm {
+  readonly identity: VmmIdentity;
+  /** What runs the guests and why, for the operator. */
+  readonly summary: string;
+  /** Says why this host cannot load what `saved` saved, if it cannot. */
+  whyNot(saved: VmmIdentity): string | undefined;
+  boot(request: BootRequest): Promise<Vm>;
+  load(request: LoadRequest): Promise<Vm>;
+  /** Takes back the VMs whose directories lie in `parent`, by the name of each directory. */
+  adopt(parent: string): Promise<Map<string, Vm>>;
+}

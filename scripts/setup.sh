@@ -1,0 +1,119 @@
+#!/usr/bin/env bash
+# Installs whatever a checkout lacks, and nothing else. With --tests, also what the tests and benchmarks need.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+NODE_MAJOR=24
+PACKAGES=(
+  gcc make libc6-dev liburing-dev libzstd-dev liblz4-dev libext2fs-dev
+  qemu-system-x86 mmdebstrap debian-archive-keyring kmod zstd xz-utils e2fsprogs ca-certificates curl
+)
+TEST_PACKAGES=(busybox-static fio bindfs docker-registry umoci skopeo buildah cpio python3-venv)
+
+say() { printf 'setup: %s\n' "$*" >&2; }
+fail() { say "$*"; exit 1; }
+
+# Shows a long step's output only if it fails, and a dot every two seconds until then.
+quietly() {
+  local log=.varve/setup.log pid ticks=0
+  "$@" >"$log" 2>&1 </dev/null &
+  pid=$!
+  while kill -0 "$pid" 2>/dev/null; do
+    sleep 0.1
+    if ((++ticks % 20 == 0)); then printf . >&2; fi
+  done
+  if ((ticks >= 20)); then echo >&2; fi
+  wait "$pid" || { tail -n 40 "$log" >&2; fail "'$*' failed. Its whole output is in $log."; }
+}
+
+install_packages() {
+  local package missing=() elevate=()
+  for package in "$@"; do
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "installing with apt: ${missing[*]}"
+  if ((EUID)); then
+    sudo true || fail "that needs root. Run this again as root, or install sudo."
+    elevate=(sudo)
+  fi
+  local apt=("${elevate[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
+  # One broken third-party source fails the update, yet the install may well succeed.
+  (quietly "${apt[@]}" update) || say "going on with the package lists that apt has"
+  quietly "${apt[@]}" install --yes --no-install-recommends "${missing[@]}"
+  # The package starts a registry on every interface. The tests start their own, on loopback.
+  if [[ " ${missing[*]} " == *" docker-registry "* && -d /run/systemd/system ]]; then
+    quietly "${elevate[@]}" systemctl disable --now docker-registry
+  fi
+}
+
+conda_client() { command -v micromamba || command -v mamba || command -v conda; }
+
+conda_install() {
+  say "installing $2 from conda-forge into $1"
+  rm -rf "$1"
+  quietly "$(conda_client)" create --yes --quiet --prefix "$PWD/$1" --override-channels --channel conda-forge "$2"
+}
+
+is_new_enough() { "$1" -e "process.exit(parseInt(process.versions.node) >= $NODE_MAJOR ? 0 : 1)" 2>/dev/null; }
+
+download_node() {
+  local base="https://nodejs.org/dist/latest-v$NODE_MAJOR.x" line
+  say "installing Node $NODE_MAJOR from its official release into .varve/node"
+  line=$(curl -fsSL "$base/SHASUMS256.txt" | grep 'linux-x64\.tar\.xz$') ||
+    fail "cannot reach Node's releases. Install Node $NODE_MAJOR or micromamba, and run this again."
+  quietly curl -fsSL -o .varve/node.tar.xz "$base/${line##* }"
+  echo "${line%% *}  .varve/node.tar.xz" | sha256sum --check --quiet || fail "Node's download is damaged. Run this again."
+  rm -rf .varve/node && mkdir .varve/node
+  tar -xf .varve/node.tar.xz -C .varve/node --strip-components=1 --no-same-owner
+  rm .varve/node.tar.xz
+}
+
+install_node() {
+  is_new_enough .varve/bin/node && return
+  local name
+  if is_new_enough node && command -v npm npx >/dev/null; then
+    for name in npm npx node; do ln -sfn "$(readlink -f "$(command -v "$name")")" ".varve/bin/$name"; done
+    return
+  fi
+  if conda_client >/dev/null; then conda_install .varve/node "nodejs=$NODE_MAJOR"; else download_node; fi
+  for name in npm npx node; do ln -sfn "../node/bin/$name" ".varve/bin/$name"; done
+}
+
+install_dependencies() {
+  local stamp=node_modules/.varve-lock wanted
+  wanted=$(sha256sum <package-lock.json)
+  [[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
+  say "installing npm dependencies"
+  # The addons' own install scripts would only repeat the next step.
+  quietly env PATH="$PWD/.varve/bin:$PATH" npm ci --include=dev --ignore-scripts --no-audit --no-fund
+  echo "$wanted" >"$stamp"
+}
+
+install_test_servers() {
+  [[ -x .varve/tools/bin/minio ]] && return
+  if conda_client >/dev/null; then
+    conda_install .varve/tools minio-server
+  else
+    say "the S3 tests need MinIO, which comes from conda-forge. Install micromamba to run them."
+  fi
+}
+
+case "${1-}" in
+  "") tests=false ;;
+  --tests) tests=true PACKAGES+=("${TEST_PACKAGES[@]}") ;;
+  *) fail "unknown option $1. The only one is --tests." ;;
+esac
+[[ $(uname -sm) == "Linux x86_64" ]] && command -v apt-get >/dev/null ||
+  fail "Varve needs Debian or Ubuntu on x86-64, and this is $(uname -sm)."
+
+mkdir -p .varve/bin
+install_packages "${PACKAGES[@]}"
+install_node
+install_dependencies
+if $tests; then install_test_servers; fi
+say "compiling the addons and the guest agent"
+quietly scripts/with-node npm run compile --workspaces --if-present
+scripts/as-root node scripts/prepare-guest.ts
+say "ready"

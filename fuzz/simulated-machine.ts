@@ -229,6 +229,7 @@ export class SimulatedMachine {
       readSync: read,
       write: (position, length, source, offset) => write(position, source.subarray(offset, offset + length)),
       writeSmall: write,
+      reserve: () => {},
       release: (position, length) => {
         this.#enter(process);
         inode.punch(position, position + length, ++this.#time);

@@ -1,7 +1,6 @@
-// File system calls that Node lacks, or offers only with allocations.
+// File system calls that Node lacks.
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include "addon.h"
@@ -64,31 +63,6 @@ EXPORT(fileAdvise, 4) {
   FileRange range = take_file_range(call);
   if (call->failed) return NULL;
   return give_number(call, -posix_fadvise(range.fd, range.position, range.length, range.flags));
-}
-
-EXPORT(fileReadCached, 5) {
-  int fd = take_descriptor(call);
-  int64_t position = take_size(call);
-  Bytes target = take_range(call);
-  if (call->failed) return NULL;
-  struct iovec vector = {target.data, target.length};
-  ssize_t count = preadv2(fd, &vector, 1, position, RWF_NOWAIT);
-  // tmpfs, overlayfs and FUSE cannot tell whether a read would wait.
-  if (count == -1 && errno == EOPNOTSUPP) count = pread(fd, target.data, target.length, position);
-  return give_result(call, count);
-}
-
-EXPORT(fileWrite, 5) {
-  int fd = take_descriptor(call);
-  int64_t position = take_size(call);
-  Bytes source = take_range(call);
-  if (call->failed) return NULL;
-  for (size_t done = 0; done < source.length;) {
-    ssize_t count = TEMP_FAILURE_RETRY(pwrite(fd, source.data + done, source.length - done, position + (int64_t)done));
-    if (count <= 0) return give_number(call, count == 0 ? -EIO : -errno);
-    done += (size_t)count;
-  }
-  return give_number(call, 0);
 }
 
 EXPORT(fileClose, 1) {

@@ -10,14 +10,13 @@ const native = addon as {
   fileAllocateLater(fd: number, mode: number, position: number, length: number): Promise<number>;
   fileSyncRange(fd: number, flags: number, position: number, length: number): Promise<number>;
   fileAdvise(fd: number, advice: number, position: number, length: number): number;
-  fileReadCached(fd: number, position: number, target: Uint8Array, offset: number, length: number): number;
-  fileWrite(fd: number, position: number, source: Uint8Array, offset: number, length: number): number;
 };
 
 const LOCK_OPERATIONS = { shared: 1, exclusive: 2 } as const;
 const LOCK_RETRY_MS_MAX = 50;
 const SEEK_DATA = 3;
 const SEEK_HOLE = 4;
+const KEEP_SIZE = 1;
 const PUNCH_HOLE_AND_KEEP_SIZE = 3;
 const SYNC_FILE_RANGE_WRITE = 2;
 const SYNC_FILE_RANGE_WRITE_AND_WAIT = 7;
@@ -54,6 +53,11 @@ export function allocateSync(fd: number, position: number, length: number): void
   checked(native.fileAllocate(fd, 0, position, length), "fallocate");
 }
 
+/** Reserves disk space for a range, past the end of the file too, and leaves its length alone. */
+export function reserveSync(fd: number, position: number, length: number): void {
+  checked(native.fileAllocate(fd, KEEP_SIZE, position, length), "fallocate");
+}
+
 /** Frees a range's disk space. It then reads as zeros, and the file keeps its length. */
 export function punchHoleSync(fd: number, position: number, length: number): void {
   checked(native.fileAllocate(fd, PUNCH_HOLE_AND_KEEP_SIZE, position, length), "fallocate");
@@ -73,19 +77,6 @@ export async function syncFileRange(fd: number, position: number, length: number
 /** Drops a range's clean pages (to the end, if `length` is 0) from the page cache. */
 export function dropCache(fd: number, position = 0, length = 0): void {
   checked(native.fileAdvise(fd, POSIX_FADV_DONTNEED, position, length), "posix_fadvise");
-}
-
-/**
- * Reads a whole range if the page cache holds it, and allocates nothing. Gives false for a miss, a short file or an
- * error. Where the file system cannot tell (tmpfs, overlayfs, FUSE), it reads and may wait.
- */
-export function readCached(fd: number, position: number, length: number, target: Uint8Array, offset: number): boolean {
-  return native.fileReadCached(fd, position, target, offset, length) === length;
-}
-
-/** Writes a whole range or throws, and allocates nothing. */
-export function writeFully(fd: number, position: number, length: number, source: Uint8Array, offset: number): void {
-  checked(native.fileWrite(fd, position, source, offset, length), "write");
 }
 
 /** Closes a descriptor that `node:fs` did not open on this thread. In a worker, `closeSync` would print a warning. */

@@ -1,3 +1,4 @@
+export { alignedBuffer, sharedTable } from "./alignment.ts";
 export { crc32c, isAllZero, leadingRun } from "./bytes.ts";
 export { type Algorithm, BlockCodec, type CompressionSettings } from "./codecs.ts";
 export { CommandRing } from "./commands.ts";
@@ -11,14 +12,14 @@ export {
   lock,
   punchHole,
   punchHoleSync,
-  readCached,
+  reserveSync,
   syncFileRange,
   tryLock,
-  writeFully,
 } from "./files.ts";
 export { MappedWriter } from "./mapped-writes.ts";
 export { createMemoryFile, Mapping } from "./mappings.ts";
 export { KEEPER_PROGRAM, PacketSocket } from "./packets.ts";
 export { ProcessHandle, readProcessMemory, readProcessMemorySync } from "./process.ts";
 export { readAt } from "./reads.ts";
+export { readCached, writeFully } from "./transfers.ts";
 export { ReadableWatch } from "./watch.ts";

@@ -20,8 +20,9 @@ import { type LayerInput, type Stack, tooManyLayers } from "./stack.ts";
 import { Serial } from "./tasks.ts";
 import { TraceRecorder } from "./trace.ts";
 import type { Generation } from "./upper/generation.ts";
+import { MapView } from "./upper/map-view.ts";
 import { Upper } from "./upper/upper.ts";
-import { type Miss, readMisses } from "./view.ts";
+import { type Miss, readMisses, type View } from "./view.ts";
 
 const RELOCATED_SECTORS_PER_TURN = 2048;
 
@@ -47,16 +48,23 @@ export class Disk implements AsyncDisposable {
   readonly #name: string;
   readonly #upper: Upper | undefined;
   readonly #restacks = new Serial();
-  #lowers: Lowers;
+  #lowers!: Lowers;
+  #view!: View;
   #size: number;
   #trace: TraceRecorder | undefined;
   #closing: Promise<void> | undefined;
 
   private constructor(name: string, lowers: Lowers, upper: Upper | undefined, size: number) {
     this.#name = name;
-    this.#lowers = lowers;
     this.#upper = upper;
     this.#size = size;
+    this.#stackOn(lowers);
+  }
+
+  #stackOn(lowers: Lowers): void {
+    const active = this.#upper?.active;
+    this.#lowers = lowers;
+    this.#view = active ? new MapView(active.map, active.data, lowers.view) : lowers.view;
   }
 
   static async open(options: DiskOptions): Promise<Disk> {
@@ -98,7 +106,7 @@ export class Disk implements AsyncDisposable {
   tryRead(position: number, length: number, target: Uint8Array, targetOffset = 0): boolean {
     if (this.#closing || !isWithin(position, length, this.#size) || !isWithin(targetOffset, length, target.length))
       return false;
-    return this.#copy(position, length, target, targetOffset, undefined);
+    return this.#view.copy(position, length, target, targetOffset, undefined, this.#trace);
   }
 
   async read(
@@ -113,24 +121,11 @@ export class Disk implements AsyncDisposable {
     checkWithin(this.#name, position, length, this.#size);
     checkWithin("the buffer", targetOffset, length, target.length);
     const misses: Miss[] = [];
-    this.#copy(position, length, target, targetOffset, misses);
+    this.#view.copy(position, length, target, targetOffset, misses, this.#trace);
     if (misses.length === 0) return;
     await using _lowers = this.#lowers.references.hold();
     await using _upper = this.#upper?.active.references.hold();
     await readMisses(misses, target, signal);
-  }
-
-  #copy(
-    position: number,
-    length: number,
-    target: Uint8Array,
-    targetOffset: number,
-    misses: Miss[] | undefined,
-  ): boolean {
-    const { view } = this.#lowers;
-    return this.#upper
-      ? this.#upper.active.copy(view, position, length, target, targetOffset, misses, this.#trace)
-      : view.copy(position, length, target, targetOffset, misses, this.#trace);
   }
 
   /** Writes whole sectors of 512 bytes, to the page cache. Pages of zeros take no space. */
@@ -186,15 +181,15 @@ export class Disk implements AsyncDisposable {
     signal?.throwIfAborted();
     const generation = upper.writable;
     const { layers } = this.#lowers;
-    if (generation.count === 0 && this.#size === this.#lowers.size) return undefined;
+    if (generation.map.count === 0 && this.#size === this.#lowers.size) return undefined;
     if (layers.length >= LAYERS_MAX) throw tooManyLayers(layers.length + 1);
     const prepare = (): Promise<void> | undefined => {
-      const extents = generation.count > LAYER_ENTRIES_MAX ? generation.extents() : undefined;
+      const extents = generation.map.count > LAYER_ENTRIES_MAX ? generation.map.extents() : undefined;
       return extents && extents.length / WORDS > LAYER_ENTRIES_MAX ? this.#coalesce(upper, extents, signal) : undefined;
     };
-    const layer = await upper.seal(path, layers.at(-1)?.uuid, prepare, (sealed, extents) => {
-      this.#lowers = this.#lowers.pushed(sealed, extents);
-    });
+    const layer = await upper.seal(path, layers.at(-1)?.uuid, prepare, (sealed) =>
+      this.#stackOn(this.#lowers.pushed(sealed, generation.map)),
+    );
     await layer[Symbol.asyncDispose]();
     return layer;
   }
@@ -229,7 +224,7 @@ export class Disk implements AsyncDisposable {
   async #swapLowers(lowers: Lowers | undefined): Promise<void> {
     if (!lowers) return;
     await using _ = this.#lowers;
-    this.#lowers = lowers;
+    this.#stackOn(lowers);
   }
 
   /** Starts to record which parts of the lowers are read, from nothing. */

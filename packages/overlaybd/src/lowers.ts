@@ -1,13 +1,13 @@
-import { setImmediate } from "node:timers/promises";
 import { invalidArgument } from "./errors.ts";
 import { buildIndex } from "./extents/extent-index.ts";
-import type { Extents } from "./extents/extents.ts";
+import type { ExtentMap } from "./extents/extent-map.ts";
 import { overlay, overlayAll } from "./extents/overlay.ts";
 import type { Layer } from "./layer.ts";
 import { isWithin } from "./limits.ts";
 import { References } from "./references.ts";
 import { type LayerInput, openLayers, Stack } from "./stack.ts";
-import { View } from "./view.ts";
+import { MapView } from "./upper/map-view.ts";
+import type { View } from "./view.ts";
 
 /**
  * What lies under a disk's upper at one moment: a stack, and on it the layers that were sealed since its index was made.
@@ -18,13 +18,13 @@ export class Lowers implements AsyncDisposable {
   readonly view: View;
   readonly references: References;
   readonly #stack: Stack;
-  readonly #recent: readonly Extents[];
+  readonly #recent: readonly ExtentMap[];
 
   private constructor(
     stack: Stack,
     layers: readonly Layer[],
     view: View,
-    recent: readonly Extents[],
+    recent: readonly ExtentMap[],
     holds: AsyncDisposable,
   ) {
     this.layers = layers;
@@ -44,22 +44,19 @@ export class Lowers implements AsyncDisposable {
     return this.layers.findLast((layer) => layer.size > 0)?.size ?? 0;
   }
 
-  /** The result takes over the disposal of this object. Its cost does not depend on the extents below. */
-  pushed(layer: Layer, extents: Extents): Lowers {
+  /** The result takes over the disposal of this object. It copies no extents. */
+  pushed(layer: Layer, map: ExtentMap): Lowers {
     const holds = new AsyncDisposableStack();
     holds.use(this);
     holds.use(layer.references.hold());
-    const view = new View(buildIndex(extents), [layer.stream], this.view);
-    return new Lowers(this.#stack, [...this.layers, layer], view, [...this.#recent, extents], holds);
+    const view = new MapView(map, layer.stream, this.view);
+    return new Lowers(this.#stack, [...this.layers, layer], view, [...this.#recent, map], holds);
   }
 
   /** The same layers under one index. */
   async merged(): Promise<Lowers> {
-    // Whoever waits for the snapshot goes first.
-    await setImmediate();
-    const index = buildIndex(
-      await overlay(this.#stack.index.extents, await overlayAll(this.#recent), this.#stack.layers.length),
-    );
+    const recent = await overlayAll(await Promise.all(this.#recent.map((map) => map.extentsInTurns())));
+    const index = await buildIndex(await overlay(this.#stack.index.extents, recent, this.#stack.layers.length));
     const holds = new AsyncDisposableStack();
     for (const layer of this.layers) holds.use(layer.references.hold());
     const stack = new Stack(this.layers, index, holds);

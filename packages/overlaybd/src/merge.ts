@@ -1,4 +1,5 @@
 import { setImmediate } from "node:timers/promises";
+import { alignedBuffer } from "@varve/native";
 import { OverlaybdError } from "./errors.ts";
 import { planCoalescing } from "./extents/coalesce.ts";
 import { ExtentBuilder, type Extents, joinedExtents, LENGTH_MASK, WORDS, ZEROED } from "./extents/extents.ts";
@@ -13,7 +14,7 @@ import {
 import { DEVICE_BYTES_MAX, SECTOR } from "./limits.ts";
 import { type LayerInput, openLayers, Stack } from "./stack.ts";
 import type { WorkOptions } from "./tasks.ts";
-import { type Miss, readMisses, View } from "./view.ts";
+import { IndexView, type Miss, readMisses, type View } from "./view.ts";
 
 const BATCH_BYTES = 1024 * 1024;
 
@@ -54,7 +55,7 @@ async function coalesced(extents: Extents, signal?: AbortSignal): Promise<Extent
 
 async function copyExtents(extents: Extents, view: View, writer: LayerWriter, options: WorkOptions): Promise<void> {
   const { signal, onProgress } = options;
-  const buffer = Buffer.allocUnsafeSlow(BATCH_BYTES);
+  const buffer = alignedBuffer(BATCH_BYTES);
   let totalBytes = 0;
   for (let at = 0; at < extents.length; at += WORDS) {
     if (!(extents[at + 2] & ZEROED)) totalBytes += (extents[at + 2] & LENGTH_MASK) * SECTOR;
@@ -120,7 +121,7 @@ export async function mergeLayers(
       );
     }
     const base = holds.use(await Stack.open(below, { signal }));
-    view = new View(
+    view = new IndexView(
       run.index,
       layers.map((layer) => layer.stream),
       base.view,

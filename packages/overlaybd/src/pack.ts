@@ -1,3 +1,4 @@
+import { alignedBuffer } from "@varve/native";
 import { invalidArgument } from "./errors.ts";
 import { LocalFile } from "./io/local-file.ts";
 import { LayerWriter, type OutputOptions, type WrittenLayer } from "./layer-writer.ts";
@@ -20,7 +21,7 @@ export async function packRawImage(
     );
   }
   await using writer = await LayerWriter.create(path, { ...options, size });
-  const buffer = Buffer.allocUnsafeSlow(CHUNK_BYTES);
+  const buffer = alignedBuffer(CHUNK_BYTES);
   let position = 0;
   for (const extent of image.dataExtents()) {
     const start = Math.min(Math.max(position, extent.position - (extent.position % SECTOR)), size);

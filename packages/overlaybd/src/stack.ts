@@ -16,7 +16,7 @@ import { checkWithin, isWithin, LAYERS_MAX, SECTOR } from "./limits.ts";
 import { References } from "./references.ts";
 import { forEachConcurrently } from "./tasks.ts";
 import type { TraceRecord } from "./trace.ts";
-import { type Miss, readMisses, View } from "./view.ts";
+import { IndexView, type Miss, readMisses, type View } from "./view.ts";
 
 const CONCURRENT_LAYERS = 32;
 
@@ -92,7 +92,7 @@ export class Stack implements ByteSource {
     this.size = layers.findLast((layer) => layer.size > 0)?.size ?? 0;
     this.layers = layers;
     this.index = index;
-    this.view = new View(
+    this.view = new IndexView(
       index,
       layers.map((layer) => layer.stream),
     );
@@ -166,5 +166,5 @@ async function mergeIndexes(layers: readonly Layer[], signal?: AbortSignal): Pro
   await forEachConcurrently(layers, CONCURRENT_LAYERS, async (layer, i) => {
     indexes[i] = await layer.readIndex(signal);
   });
-  return buildIndex(await overlayAll(indexes, signal));
+  return buildIndex(await overlayAll(indexes, signal), signal);
 }

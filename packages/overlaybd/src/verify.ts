@@ -1,5 +1,6 @@
 import { createHash } from "node:crypto";
 import { setImmediate } from "node:timers/promises";
+import { alignedBuffer } from "@varve/native";
 import { unwrapped } from "./blob.ts";
 import type { ByteSource } from "./byte-source.ts";
 import { corrupt } from "./errors.ts";
@@ -42,7 +43,7 @@ export async function verifyLayer(input: LayerInput, { signal, onProgress }: Wor
     }
   }
 
-  const buffer = Buffer.allocUnsafeSlow(CHUNK_BYTES);
+  const buffer = alignedBuffer(CHUNK_BYTES);
   const totalBytes = blob.size + (encodings.zfile ? stream.size : 0);
   let doneBytes = 0;
   const scan = async (source: ByteSource, use?: (chunk: Buffer) => void): Promise<void> => {

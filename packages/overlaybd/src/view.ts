@@ -21,8 +21,20 @@ export function readMisses(misses: readonly Miss[], target: Uint8Array, signal?:
   );
 }
 
+export interface View {
+  /** Copies what needs no waiting. The rest goes on `misses` or, without that list, ends the read with `false`. */
+  copy(
+    position: number,
+    length: number,
+    target: Uint8Array,
+    targetOffset: number,
+    misses: Miss[] | undefined,
+    trace: TraceRecorder | undefined,
+  ): boolean;
+}
+
 /** Reads a device through one index. Where that is silent, `below` decides, or else the device reads as zeros. */
-export class View {
+export class IndexView implements View {
   readonly #index: IndexArrays;
   readonly #sources: readonly ByteSource[];
   readonly #below: View | undefined;
@@ -33,7 +45,6 @@ export class View {
     this.#below = below;
   }
 
-  /** Copies what needs no waiting. The rest goes on `misses` or, without that list, ends the read with `false`. */
   copy(
     position: number,
     length: number,

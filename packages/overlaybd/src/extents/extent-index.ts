@@ -1,4 +1,9 @@
-import { type Extents, LENGTH_MASK, WORDS } from "./extents.ts";
+import { setImmediate } from "node:timers/promises";
+import { sharedTable } from "@varve/native";
+import { EXTENTS_PER_TURN, type Extents, LENGTH_MASK, WORDS } from "./extents.ts";
+
+/** Few enough buckets to stay in the processor's cache while data streams through it. */
+const EXTENTS_PER_BUCKET = 8;
 
 /** The arrays of an index, which threads can share. */
 export interface IndexArrays {
@@ -8,25 +13,34 @@ export interface IndexArrays {
   readonly shift: number;
 }
 
-function sharedWords(count: number): Uint32Array {
-  return new Uint32Array(new SharedArrayBuffer(4 * count));
+function endOf(extents: Extents, extent: number): number {
+  return extents[extent * WORDS] + (extents[extent * WORDS + 2] & LENGTH_MASK);
 }
 
-export function buildIndex(source: Extents): IndexArrays {
-  const count = source.length / WORDS;
-  const extents = sharedWords(source.length);
-  extents.set(source);
-  const end = count === 0 ? 0 : source[source.length - WORDS] + (source[source.length - 1] & LENGTH_MASK);
-  // At most a bucket for each extent: four bytes more, and a search of one or two steps where extents are spread evenly.
-  const shift = Math.min(31, Math.max(0, Math.ceil(Math.log2(end / Math.max(count, 1)))));
-  const buckets = sharedWords(Math.ceil(end / 2 ** shift) + 1);
-  let bucket = 0;
-  for (let extent = 0; extent < count; extent++) {
-    const last = (source[extent * WORDS] + (source[extent * WORDS + 2] & LENGTH_MASK) - 1) >>> shift;
-    while (bucket <= last) buckets[bucket++] = extent;
+function fillBuckets({ extents, buckets, shift }: IndexArrays, first: number, end: number): void {
+  let bucket = first === 0 ? 0 : ((endOf(extents, first - 1) - 1) >>> shift) + 1;
+  for (let extent = first; extent < end; extent++) {
+    for (const last = (endOf(extents, extent) - 1) >>> shift; bucket <= last; bucket++) buckets[bucket] = extent;
   }
-  buckets[bucket] = count;
-  return { extents, buckets, shift };
+}
+
+export async function buildIndex(source: Extents, signal?: AbortSignal): Promise<IndexArrays> {
+  const count = source.length / WORDS;
+  const sectors = count === 0 ? 0 : endOf(source, count - 1);
+  const shift = Math.min(30, Math.max(0, Math.ceil(Math.log2((EXTENTS_PER_BUCKET * sectors) / Math.max(count, 1)))));
+  const index = {
+    extents: sharedTable(source.length),
+    buckets: sharedTable(Math.ceil(sectors / 2 ** shift) + 1),
+    shift,
+  };
+  for (let first = 0; first < count; first += EXTENTS_PER_TURN) {
+    if (first > 0) await setImmediate(undefined, { signal });
+    const end = Math.min(first + EXTENTS_PER_TURN, count);
+    index.extents.set(source.subarray(first * WORDS, end * WORDS), first * WORDS);
+    fillBuckets(index, first, end);
+  }
+  index.buckets[index.buckets.length - 1] = count;
+  return index;
 }
 
 /** The place in `extents` of the first extent that ends after `sector`, or their length if there is none. */
@@ -35,10 +49,15 @@ export function findExtent({ extents, buckets, shift }: IndexArrays, sector: num
   if (bucket >= buckets.length - 1) return extents.length;
   let low = buckets[bucket] | 0;
   let high = buckets[bucket + 1] | 0;
-  while (low < high) {
-    const middle = (low + high) >>> 1;
-    if (extents[middle * WORDS] + (extents[middle * WORDS + 2] & LENGTH_MASK) > sector) high = middle;
-    else low = middle + 1;
+  // Where extents are spread evenly, a guess in proportion is right or one off, and only one line of memory is fetched.
+  const width = 1 << shift;
+  let probe = low + ((((sector & (width - 1)) * (high - low)) / width) | 0);
+  for (let step = 0; low < high; step++) {
+    const after = endOf(extents, probe) > sector;
+    if (after && extents[probe * WORDS] <= sector) return probe * WORDS;
+    if (after) high = probe;
+    else low = probe + 1;
+    probe = step >= 2 ? (low + high) >>> 1 : after ? high - 1 : low;
   }
   return low * WORDS;
 }

@@ -1,7 +1,9 @@
+import { setImmediate } from "node:timers/promises";
 import { ENTRY_SECTORS_MAX } from "../limits.ts";
 import { ExtentBuilder, type Extents, LENGTH_MASK, WORDS, ZEROED } from "./extents.ts";
 
 const LEAF_EXTENTS = 64;
+export const PART_EXTENTS_MAX = 8192;
 const LEAF_WORDS = LEAF_EXTENTS * WORDS;
 
 /**
@@ -106,11 +108,36 @@ export class ExtentMap {
     }
   }
 
-  /** The extents as a layer stores them: joined where they can be, and with no slots for zeros. */
+  /**
+   * The extents as a layer stores them: joined where they can be, and with no slots for zeros. The parts share one small
+   * array, because fresh memory for all of them would cost more than the copying. REQUIRES: no change meanwhile.
+   */
+  *parts(): Generator<Extents> {
+    const part = new ExtentBuilder(Math.min(this.#count, PART_EXTENTS_MAX));
+    for (let leaf = 0; leaf < this.#keys.length; leaf++) {
+      if (part.count + LEAF_EXTENTS > PART_EXTENTS_MAX) {
+        yield part.finish();
+        part.clear();
+      }
+      this.#copyLeaf(leaf, part);
+    }
+    yield part.finish();
+  }
+
   extents(): Extents {
-    const output = new ExtentBuilder(this.#count);
-    for (let leaf = 0; leaf < this.#keys.length; leaf++) this.#copyLeaf(leaf, output);
-    return output.finish();
+    const all = new ExtentBuilder(this.#count);
+    for (const part of this.parts()) all.append(part);
+    return all.finish();
+  }
+
+  /** `extents`, with turns for the event loop. REQUIRES: no change meanwhile. */
+  async extentsInTurns(): Promise<Extents> {
+    const all = new ExtentBuilder(this.#count);
+    for (const part of this.parts()) {
+      await setImmediate();
+      all.append(part);
+    }
+    return all.finish();
   }
 
   #copyLeaf(leaf: number, output: ExtentBuilder): void {

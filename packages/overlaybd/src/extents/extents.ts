@@ -10,6 +10,8 @@ export const WORDS = 3;
 export const LENGTH_MASK = ENTRY_SECTORS_MAX;
 export const ZEROED = 1 << 14;
 export const LAYER_SHIFT = 16;
+/** Under a millisecond of work, after which the event loop gets a turn. */
+export const EXTENTS_PER_TURN = 16 * 1024;
 
 /** A range, in bytes, of which a layer says something: either that it holds data, or that it reads as zeros. */
 export interface Extent {
@@ -58,6 +60,17 @@ export class ExtentBuilder {
     for (; done < sectors; done += limit) {
       this.push(start + done, zeroed ? slot : slot + done, Math.min(limit, sectors - done) | flags);
     }
+  }
+
+  /** REQUIRES: they fit in the capacity. */
+  append(extents: Extents): void {
+    this.#words.set(extents, this.#used);
+    this.#used += extents.length;
+  }
+
+  /** Starts again in the same memory, which the last result shares. */
+  clear(): void {
+    this.#used = 0;
   }
 
   finish(): Extents {

@@ -1,8 +1,5 @@
 import { setImmediate } from "node:timers/promises";
-import { ExtentBuilder, type Extents, LAYER_SHIFT, LENGTH_MASK, WORDS } from "./extents.ts";
-
-/** About a millisecond of work, after which the event loop gets a turn. */
-const STEPS_PER_TURN = 64 * 1024;
+import { EXTENTS_PER_TURN, ExtentBuilder, type Extents, LAYER_SHIFT, LENGTH_MASK, WORDS } from "./extents.ts";
 
 class Overlay {
   readonly output: ExtentBuilder;
@@ -25,7 +22,7 @@ class Overlay {
   advance(): boolean {
     const lower = this.#lower;
     const upper = this.#upper;
-    for (let step = 0; step < STEPS_PER_TURN; step++) {
+    for (let step = 0; step < EXTENTS_PER_TURN; step++) {
       const low = this.#atLower;
       const up = this.#atUpper;
       const upperStart = up < upper.length ? upper[up] : Number.POSITIVE_INFINITY;

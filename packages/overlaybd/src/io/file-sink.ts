@@ -1,6 +1,7 @@
 import { createHash, randomBytes } from "node:crypto";
 import { type FileHandle, open, rename, stat } from "node:fs/promises";
 import { dirname, join } from "node:path";
+import { alignedBuffer } from "@varve/native";
 import { attempt, invalidArgument } from "../errors.ts";
 import { localFileSystem } from "./local-file-system.ts";
 
@@ -18,7 +19,7 @@ export class FileSink implements Sink, AsyncDisposable {
   readonly #path: string;
   readonly #temporary: string;
   readonly #file: FileHandle;
-  readonly #buffer = Buffer.allocUnsafeSlow(BUFFER_BYTES);
+  readonly #buffer = alignedBuffer(BUFFER_BYTES);
   #buffered = 0;
   #written = 0;
   #published = false;

@@ -12,6 +12,8 @@ export interface WritableFile extends ByteSource {
   write(position: number, length: number, source: Uint8Array, sourceOffset: number): void;
   /** Writes a few bytes as cheaply as it can. It may lengthen the file with zeros. */
   writeSmall(position: number, source: Uint8Array): void;
+  /** Sets space aside for coming writes if it can. It changes nothing that can be read. */
+  reserve(position: number, length: number): void;
   /** Frees a range's space if the file system can, after which it reads as zeros. */
   release(position: number, length: number): void;
   truncate(size: number): void;

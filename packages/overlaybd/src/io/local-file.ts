@@ -1,7 +1,7 @@
 import { close, fdatasync, fstatSync, ftruncateSync, open, readSync } from "node:fs";
 import { stat } from "node:fs/promises";
 import { promisify } from "node:util";
-import { dataExtents, MappedWriter, punchHoleSync, readAt, readCached, writeFully } from "@varve/native";
+import { dataExtents, MappedWriter, punchHoleSync, readAt, readCached, reserveSync, writeFully } from "@varve/native";
 import type { ByteSource } from "../byte-source.ts";
 import { attempt, attemptSync, closed, corrupt, invalidArgument, ioError, systemCode } from "../errors.ts";
 import { checkWithin, isWithin } from "../limits.ts";
@@ -103,6 +103,14 @@ export class LocalFile implements WritableFile {
     this.#mapping?.[Symbol.dispose]();
     this.#mapping = new MappedWriter(this.#descriptor, size);
     this.#mappedBytes = size;
+  }
+
+  reserve(position: number, length: number): void {
+    try {
+      reserveSync(this.#descriptor, position, length);
+    } catch {
+      // The writes themselves report whatever stands in their way.
+    }
   }
 
   release(position: number, length: number): void {

@@ -53,16 +53,21 @@ export function putEntry(
   words[at + 3] = zeroed ? ZEROED_BIT : 0;
 }
 
+/** REQUIRES: `words` has room. */
+export function putEntries(extents: Extents, words: Uint32Array): void {
+  for (let from = 0, at = 0; from < extents.length; from += WORDS, at += ENTRY_WORDS) {
+    const meta = extents[from + 2];
+    putEntry(words, at, extents[from], meta & LENGTH_MASK, extents[from + 1], (meta & ZEROED) !== 0);
+  }
+}
+
 /** Encodes extents, with padding entries up to a multiple of `multiple` entries. */
 export function encodeEntries(extents: Extents, multiple = 1): Uint8Array {
   const count = extents.length / WORDS;
   const bytes = Buffer.allocUnsafeSlow(Math.ceil(count / multiple) * multiple * ENTRY_BYTES);
   const words = entryWords(bytes);
-  let at = 0;
-  for (let from = 0; from < extents.length; from += WORDS, at += ENTRY_WORDS) {
-    const meta = extents[from + 2];
-    putEntry(words, at, extents[from], meta & LENGTH_MASK, extents[from + 1], (meta & ZEROED) !== 0);
-  }
-  for (; at < words.length; at += ENTRY_WORDS) words.set([0xffffffff, OFFSET_HIGH_MASK, 0, 0], at);
+  putEntries(extents, words);
+  for (let at = count * ENTRY_WORDS; at < words.length; at += ENTRY_WORDS)
+    words.set([0xffffffff, OFFSET_HIGH_MASK, 0, 0], at);
   return bytes;
 }

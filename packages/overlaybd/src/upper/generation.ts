@@ -1,14 +1,12 @@
 import { leadingRun } from "@varve/native";
 import { OverlaybdError } from "../errors.ts";
-import type { ExtentMap } from "../extents/extent-map.ts";
-import { type Extents, WORDS } from "../extents/extents.ts";
+import { type ExtentMap, PART_EXTENTS_MAX } from "../extents/extent-map.ts";
+import { WORDS } from "../extents/extents.ts";
 import type { WritableFile } from "../io/file-system.ts";
 import { ENTRY_SECTORS_MAX, FILE_SECTORS_MAX, PAGE, PAGE_SECTORS, SECTOR } from "../limits.ts";
-import { ENTRY_BYTES, encodeEntries } from "../lsmt/entries.ts";
+import { ENTRY_BYTES, encodeEntries, entryWords, putEntries } from "../lsmt/entries.ts";
 import { encodeHeader, Flag, HEADER_BYTES, type Header } from "../lsmt/header.ts";
 import { References } from "../references.ts";
-import type { TraceRecorder } from "../trace.ts";
-import type { Miss, View } from "../view.ts";
 import type { IndexFile } from "./index-file.ts";
 import type { Journal } from "./journal.ts";
 
@@ -19,6 +17,7 @@ const EXTENTS_MAX = 2 ** 25;
 const LOG_SLACK_ENTRIES = 16 * 1024;
 /** Punching a hole costs more than writing this much. */
 const RELEASED_ZEROS_BYTES_MIN = 64 * 1024;
+const RESERVED_SECTORS_MAX = (16 * 1024 * 1024) / SECTOR;
 
 export interface GenerationParts {
   readonly number: number;
@@ -48,11 +47,12 @@ export class Generation implements AsyncDisposable {
   readonly references: References;
   readonly journal: Journal;
   readonly #index: IndexFile;
-  readonly #map: ExtentMap;
+  readonly map: ExtentMap;
   #header: Header;
   #indexedHeader: Header;
   #nextSlot: number;
   #paddingSectors = 0;
+  #reservedEnd = RESERVED_SECTORS_MAX;
   #dataDirty = true;
   /** How many of the journal's entries the index file has. */
   #indexedEntries = 0;
@@ -64,7 +64,7 @@ export class Generation implements AsyncDisposable {
     this.references = new References(parts.data.name, () => parts.data[Symbol.asyncDispose]());
     this.journal = parts.journal;
     this.#index = parts.index;
-    this.#map = parts.map;
+    this.map = parts.map;
     this.#header = parts.header;
     this.#indexedHeader = parts.header;
     this.#nextSlot = Math.ceil(parts.data.size / SECTOR);
@@ -76,45 +76,6 @@ export class Generation implements AsyncDisposable {
 
   get uuid(): string | undefined {
     return this.#header.uuid;
-  }
-
-  /** At least the number of entries that sealing would write. */
-  get count(): number {
-    return this.#map.count;
-  }
-
-  extents(): Extents {
-    return this.#map.extents();
-  }
-
-  /** Like `View.copy`, with this layer on top of `below`. */
-  copy(
-    below: View,
-    position: number,
-    length: number,
-    target: Uint8Array,
-    targetOffset: number,
-    misses: Miss[] | undefined,
-    trace: TraceRecorder | undefined,
-  ): boolean {
-    const map = this.#map;
-    for (let done = 0; done < length; ) {
-      const sector = Math.floor((position + done) / SECTOR);
-      const skip = position + done - sector * SECTOR;
-      const offset = targetOffset + done;
-      map.seek(sector, Math.ceil((skip + length - done) / SECTOR));
-      const count = Math.min(length - done, map.sectors * SECTOR - skip);
-      const from = map.slot * SECTOR + skip;
-      if (!map.mapped) {
-        if (!below.copy(position + done, count, target, offset, misses, trace)) return false;
-      } else if (map.zeroed) target.fill(0, offset, offset + count);
-      else if (!this.data.tryRead(from, count, target, offset)) {
-        if (!misses) return false;
-        misses.push({ source: this.data, position: from, length: count, targetOffset: offset });
-      }
-      done += count;
-    }
-    return true;
   }
 
   write(position: number, length: number, source: Uint8Array, sourceOffset: number): void {
@@ -130,7 +91,7 @@ export class Generation implements AsyncDisposable {
   }
 
   #store(start: number, sectors: number, source: Uint8Array, sourceOffset: number): void {
-    const map = this.#map;
+    const map = this.map;
     this.#dataDirty = true;
     for (let done = 0; done < sectors; ) {
       map.seek(start + done, Math.min(sectors - done, PIECE_SECTORS_MAX));
@@ -154,11 +115,17 @@ export class Generation implements AsyncDisposable {
       this.#nextSlot += padding;
     }
     if (this.#nextSlot + sectors > FILE_SECTORS_MAX) throw this.#full("2 TiB");
+    // Appends are faster into space that is set aside. Small layers, which are most, get none.
+    if (this.#nextSlot + sectors > this.#reservedEnd) {
+      const ahead = Math.min(this.#nextSlot >>> 3, RESERVED_SECTORS_MAX);
+      this.#reservedEnd = this.#nextSlot + sectors + ahead;
+      this.data.reserve(this.#nextSlot * SECTOR, (sectors + ahead) * SECTOR);
+    }
     return this.#nextSlot;
   }
 
   zero(start: number, sectors: number, release: boolean): void {
-    const map = this.#map;
+    const map = this.map;
     const freed: [slot: number, sectors: number][] = [];
     for (let done = 0; done < sectors; ) {
       map.seek(start + done, Math.min(sectors - done, PIECE_SECTORS_MAX));
@@ -182,7 +149,7 @@ export class Generation implements AsyncDisposable {
 
   /** Stores a range anew as one extent. `content` holds what lies below, and this layer's own is laid over it. */
   relocate(start: number, content: Uint8Array): void {
-    const map = this.#map;
+    const map = this.map;
     const sectors = content.length / SECTOR;
     for (let done = 0; done < sectors; done += map.sectors) {
       map.seek(start + done, sectors - done);
@@ -200,17 +167,17 @@ export class Generation implements AsyncDisposable {
   /** The parts of a range of which this layer says nothing. */
   *gaps(start: number, sectors: number, limit: number): Generator<{ start: number; sectors: number }> {
     for (let done = 0; done < sectors; ) {
-      this.#map.seek(start + done, Math.min(sectors - done, limit));
-      const piece = { start: start + done, sectors: this.#map.sectors };
-      if (!this.#map.mapped) yield piece;
+      this.map.seek(start + done, Math.min(sectors - done, limit));
+      const piece = { start: start + done, sectors: this.map.sectors };
+      if (!this.map.mapped) yield piece;
       done += piece.sectors;
     }
   }
 
   #log(start: number, sectors: number, slot: number, extentsMax = EXTENTS_MAX): void {
-    if (this.#map.count >= extentsMax) throw this.#full(`${EXTENTS_MAX} separate ranges`);
-    if (this.journal.count > 2 * this.#map.count + LOG_SLACK_ENTRIES)
-      this.#replaceJournal(encodeEntries(this.extents()));
+    if (this.map.count >= extentsMax) throw this.#full(`${EXTENTS_MAX} separate ranges`);
+    if (this.journal.count > 2 * this.map.count + LOG_SLACK_ENTRIES)
+      this.#replaceJournal(encodeEntries(this.map.extents()));
     this.journal.append(start, sectors, slot);
   }
 
@@ -241,10 +208,10 @@ export class Generation implements AsyncDisposable {
     const journaled = this.journal.count;
     const journalRewrites = this.#journalRewrites;
     const added = journaled - this.#indexedEntries;
-    const bloated = this.#index.count + added > 2 * this.#map.count + LOG_SLACK_ENTRIES;
+    const bloated = this.#index.count + added > 2 * this.map.count + LOG_SLACK_ENTRIES;
     const changed = added > 0 || this.#index.unsynced;
     const rewrite = header !== this.#indexedHeader || (changed && (bloated || !this.#index.appendable));
-    const entries = rewrite ? encodeEntries(this.extents()) : this.journal.entriesFrom(this.#indexedEntries);
+    const entries = rewrite ? encodeEntries(this.map.extents()) : this.journal.entriesFrom(this.#indexedEntries);
     return {
       syncData: async () => {
         if (!this.#dataDirty) return;
@@ -261,29 +228,28 @@ export class Generation implements AsyncDisposable {
   }
 
   /** Makes the data file a sealed layer, and gives its trailer. If that or `publish` fails, writing can go on. */
-  seal(extents: Extents, parentUuid: string | undefined, publish: () => void): Header {
+  seal(parentUuid: string | undefined, publish: () => void): Header {
     const indexPosition = this.#nextSlot * SECTOR;
-    const index = encodeEntries(extents, SECTOR / ENTRY_BYTES);
-    const flags = Flag.data | Flag.sealed | Flag.hybrid;
-    const trailer = {
-      flags,
-      indexPosition,
-      entries: extents.length / WORDS,
-      size: this.size,
-      uuid: this.uuid,
-      parentUuid,
-    };
+    const buffer = Buffer.allocUnsafeSlow(Math.min(this.map.count, PART_EXTENTS_MAX) * ENTRY_BYTES);
+    let entries = 0;
     try {
-      this.data.write(indexPosition, index.length, index, 0);
-      this.data.write(indexPosition + index.length, HEADER_BYTES, encodeHeader(trailer), 0);
-      // A write that failed part way may have left bytes beyond this.
-      this.data.truncate(indexPosition + index.length + HEADER_BYTES);
+      for (const part of this.map.parts()) {
+        putEntries(part, entryWords(buffer));
+        this.data.write(indexPosition + entries * ENTRY_BYTES, (part.length / WORDS) * ENTRY_BYTES, buffer, 0);
+        entries += part.length / WORDS;
+      }
+      const flags = Flag.data | Flag.sealed | Flag.hybrid;
+      const trailer = { flags, indexPosition, entries, size: this.size, uuid: this.uuid, parentUuid };
+      const trailerPosition = indexPosition + Math.ceil((entries * ENTRY_BYTES) / SECTOR) * SECTOR;
+      this.data.write(trailerPosition, HEADER_BYTES, encodeHeader(trailer), 0);
+      // Beyond this lie the space set aside, and what a failed write left.
+      this.data.truncate(trailerPosition + HEADER_BYTES);
       publish();
+      return trailer;
     } catch (error) {
       this.data.truncate(indexPosition);
       throw error;
     }
-    return trailer;
   }
 
   async [Symbol.asyncDispose](): Promise<void> {

@@ -1,5 +1,6 @@
 import { join, resolve } from "node:path";
 import { setImmediate } from "node:timers/promises";
+import { alignedBuffer } from "@varve/native";
 import { OverlaybdError } from "../errors.ts";
 import { LENGTH_MASK, WORDS, ZEROED } from "../extents/extents.ts";
 import type { FileSystem } from "../io/file-system.ts";
@@ -35,8 +36,8 @@ export async function findGenerations(
 
 /** Copies into `target` whatever `older` says and `target` does not. */
 export async function absorb(target: Generation, older: Generation, signal?: AbortSignal): Promise<void> {
-  const extents = older.extents();
-  const buffer = Buffer.allocUnsafeSlow(COPY_SECTORS * SECTOR);
+  const extents = await older.map.extentsInTurns();
+  const buffer = alignedBuffer(COPY_SECTORS * SECTOR);
   let sectorsThisTurn = 0;
   for (let at = 0; at < extents.length; at += WORDS) {
     for (const { start, sectors } of target.gaps(extents[at], extents[at + 2] & LENGTH_MASK, COPY_SECTORS)) {

@@ -1,6 +1,5 @@
 import { dirname } from "node:path";
 import { invalidArgument, OverlaybdError, systemCode } from "../errors.ts";
-import type { Extents } from "../extents/extents.ts";
 import { Layer } from "../layer.ts";
 import { Serial } from "../tasks.ts";
 import type { Generation } from "./generation.ts";
@@ -89,7 +88,7 @@ export class Upper {
     path: string,
     parentUuid: string | undefined,
     prepare: () => Promise<void> | undefined,
-    restack: (layer: Layer, extents: Extents) => void,
+    restack: (layer: Layer) => void,
   ): Promise<Layer> {
     const sealed = this.writable;
     await using undo = new AsyncDisposableStack();
@@ -99,8 +98,7 @@ export class Upper {
     for (let work = prepare(); work; work = prepare()) await work;
 
     if (next.size !== this.writable.size) next.resize(sealed.size);
-    const extents = sealed.extents();
-    const header = sealed.seal(extents, parentUuid, () => this.#publish(sealed, path));
+    const header = sealed.seal(parentUuid, () => this.#publish(sealed, path));
     const { data } = sealed;
     data.name = path;
     const layer = new Layer(
@@ -111,7 +109,7 @@ export class Upper {
     undo.move();
     this.#active = next;
     this.#superseded.push({ generation: sealed, isLayer: true, layerPath: path });
-    restack(layer, extents);
+    restack(layer);
     // The next flush that someone asks for meets the same failure, and reports it.
     if (this.#superseded.length >= UNSYNCED_SNAPSHOTS_MAX) this.flush().catch(() => {});
     return layer;

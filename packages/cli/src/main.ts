@@ -1,6 +1,7 @@
 #!/usr/bin/env node
 import { Command } from "commander";
 import { addDiskCommands } from "./commands/disk.ts";
+import { addExecCommands } from "./commands/exec.ts";
 import { addImageCommands } from "./commands/image.ts";
 import { addLayerCommands } from "./commands/layer.ts";
 import { addSandboxCommands } from "./commands/sandbox.ts";
@@ -28,6 +29,7 @@ const program = new Command("varve")
   .enablePositionalOptions();
 addServerCommands(program);
 addSandboxCommands(program);
+addExecCommands(program);
 addSnapshotCommands(program);
 addStorageCommands(program);
 addImageCommands(program);

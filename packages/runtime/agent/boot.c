@@ -52,8 +52,9 @@ static void await_device(int *polls, const char *name) {
 static void enter_image(void) {
   for (int polls = 0; access(ROOT_DEVICE, F_OK);) await_device(&polls, ROOT_DEVICE);
   mkdir("/image", 0755);
-  // Access times and lazily zeroed inode tables would be stored in every snapshot.
-  if (mount(ROOT_DEVICE, "/image", "ext4", MS_NOATIME, "noinit_itable")) fail("mount", ROOT_DEVICE);
+  // Access times, lazily zeroed inode tables and prefetched bitmaps would be stored in every snapshot.
+  if (mount(ROOT_DEVICE, "/image", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"))
+    fail("mount", ROOT_DEVICE);
   umount2("/dev", MNT_DETACH);
   if (chdir("/image") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".") || chdir("/")) fail("enter", "the image");
 }

@@ -61,7 +61,9 @@ async function start(template: string, flags: StartFlags): Promise<void> {
     autoPauseMemory: flags.onTimeout !== "pause-disk",
     autoResume: { enabled: flags.autoResume ?? false },
   });
-  console.log(sandbox.sandboxID);
+  if (flags.detach || !process.stdin.isTTY || !process.stdout.isTTY) return console.log(sandbox.sandboxID);
+  const { attachShell } = await import("../guest/shell.ts");
+  await attachShell(client, sandbox);
 }
 
 async function list(flags: OutputFlags & { state?: string; metadata?: Record<string, string> }): Promise<void> {

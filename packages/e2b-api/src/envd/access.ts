@@ -4,9 +4,8 @@ import type { IncomingMessage } from "node:http";
 import { HttpError } from "./errors.ts";
 import { headerOf } from "./http.ts";
 import type { SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
+import { ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER } from "./wire.ts";
 
-export const ACCESS_TOKEN_HEADER = "x-access-token";
-export const TRAFFIC_TOKEN_HEADER = "e2b-traffic-access-token";
 /** Anyone can ask for this search, so it does not grow with the number of paused sandboxes. */
 const PAUSED_SIGNERS_MAX = 1000;
 
@@ -73,5 +72,9 @@ export class SignedUrl {
 /** The user that `Authorization: Basic` names. It proves nothing: the token has done that. */
 export function userOf(request: IncomingMessage): string | undefined {
   const [, encoded] = /^basic +(\S+)/i.exec(request.headers.authorization ?? "") ?? [];
-  return encoded ? Buffer.from(encoded, "base64").toString().split(":", 1)[0] || undefined : undefined;
+  return encoded
+    ? Buffer.from(encoded, "base64")
+        .toString()
+        .replace(/:[^:]*$/, "") || undefined
+    : undefined;
 }

@@ -7,8 +7,9 @@ import { requireAccessToken, requireTrafficToken, SignedUrl } from "./access.ts"
 import { allowAnyOrigin, Envd } from "./envd.ts";
 import { HttpError, sandboxNotFound, toHttpError } from "./errors.ts";
 import { type Exchange, errorBody, sendJson } from "./http.ts";
-import { ENVD_PORT, isForSandbox, type Route, routeOf, splitUrl } from "./route.ts";
+import { isForSandbox, type Route, routeOf, splitUrl } from "./route.ts";
 import type { Logger, SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
+import { ENVD_PORT } from "./wire.ts";
 
 export type { SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
 

@@ -1,13 +1,13 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { Code, ConnectError, type HandlerContext, type ServiceImpl } from "@connectrpc/connect";
-import { type Guest, GuestError, type ProcessEvent, type ProcessExit, type ProcessReader } from "@varve/runtime";
+import { type Guest, GuestError, type ProcessEvent, type ProcessReader } from "@varve/runtime";
 import { z } from "zod";
 import { callerOf, invalid, streamOf } from "./call.ts";
 import { hasCode } from "./errors.ts";
+import { endOf } from "./exit-status.ts";
 import {
   type EventResponseSchema,
   type Process,
-  type ProcessEvent_EndSchema,
   type ProcessInput,
   type ProcessSelector,
   type PTY,
@@ -16,12 +16,6 @@ import {
 
 type EventResponse = MessageInitShape<typeof EventResponseSchema>;
 
-/** By number from 1, in the words that clients compare. */
-const SIGNAL_NAMES = [
-  ...["hangup", "interrupt", "quit", "illegal instruction", "trace/breakpoint trap", "aborted", "bus error"],
-  ...["floating point exception", "killed", "user defined signal 1", "segmentation fault", "user defined signal 2"],
-  ...["broken pipe", "alarm clock", "terminated"],
-];
 const DEFAULT_TERMINAL = { columns: 80, rows: 24 };
 
 /** Stored with the process in the guest, so snapshots hold it: fields may be added, and none may change. */
@@ -98,11 +92,6 @@ class Terminals {
 
 function sizeOf({ size }: PTY): { columns: number; rows: number } {
   return size ? { columns: size.cols, rows: size.rows } : DEFAULT_TERMINAL;
-}
-
-function endOf({ exitCode, signal }: ProcessExit): MessageInitShape<typeof ProcessEvent_EndSchema> {
-  const status = signal ? `signal: ${SIGNAL_NAMES[signal - 1] ?? `signal ${signal}`}` : `exit status ${exitCode}`;
-  return { exitCode: signal ? -1 : exitCode, exited: !signal, status, error: exitCode === 0 ? undefined : status };
 }
 
 function eventsOf(

@@ -3,10 +3,7 @@ import type { IncomingMessage } from "node:http";
 import { HttpError } from "./errors.ts";
 import { headerOf } from "./http.ts";
 import type { SandboxDirectory } from "./sandboxes.ts";
-
-export const ENVD_PORT = 49983;
-export const ID_HEADERS: readonly string[] = ["e2b-sandbox-id", "x-agentenv-sandbox-id"];
-export const PORT_HEADERS: readonly string[] = ["e2b-sandbox-port", "x-agentenv-target-port"];
+import { ENVD_PORT, ID_HEADERS, PORT_HEADERS } from "./wire.ts";
 
 const SANDBOX_HOST = /^(\d{1,5})-([a-z0-9]+)\./;
 /** A shorter label that names no sandbox is more likely the server's own name. */

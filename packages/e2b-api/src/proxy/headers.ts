@@ -1,7 +1,6 @@
 // What passes between a client and a guest's server. Headers are flat lists of names and values, in their order.
 import type { IncomingMessage } from "node:http";
-import { TRAFFIC_TOKEN_HEADER } from "../envd/access.ts";
-import { ID_HEADERS, PORT_HEADERS } from "../envd/route.ts";
+import { ID_HEADERS, PORT_HEADERS, TRAFFIC_TOKEN_HEADER } from "../envd/wire.ts";
 import type { Target } from "./target.ts";
 
 const HOP_BY_HOP = [

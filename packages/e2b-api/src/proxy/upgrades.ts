@@ -4,10 +4,9 @@ import type { Duplex } from "node:stream";
 import { HttpError } from "../envd/errors.ts";
 import { errorBody } from "../envd/http.ts";
 import { parsePort } from "../envd/route.ts";
+import { TUNNEL_PROTOCOL } from "../envd/wire.ts";
 import { connectTo, type Target } from "./target.ts";
 
-/** `GET /tcp/<port>` on envd, upgraded to this, becomes a plain connection to that port. */
-export const TUNNEL_PROTOCOL = "varve-tcp";
 const TCP_KEEPALIVE_MS = 60_000;
 
 export function writeHead(socket: Duplex, status: number, headers: readonly string[]): void {

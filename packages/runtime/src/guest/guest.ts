@@ -7,7 +7,7 @@ import { GuestError } from "./errors.ts";
 import { Files } from "./files.ts";
 import { listHostname, prepareImage } from "./image-setup.ts";
 import { SYS } from "./linux.ts";
-import { freezeDisk, reseed, setClock, setHostname, thawDisk } from "./machine.ts";
+import { freezeDisk, growDisk, reseed, setClock, setHostname, thawDisk } from "./machine.ts";
 import { type GuestMetrics, Meter } from "./metrics.ts";
 import { Processes } from "./processes.ts";
 import type { SpawnOptions } from "./spawn.ts";
@@ -110,6 +110,11 @@ export class Guest {
   async thawDisk(): Promise<void> {
     // In order, because every worker may be waiting for the frozen disk.
     await this.#perform(thawDisk, true);
+  }
+
+  /** Grows the root file system to `bytes`, which the device must have. Asking for less than it has is `EINVAL`. */
+  growDisk(bytes: number): Promise<void> {
+    return growDisk(this.#channel, bytes);
   }
 
   /** Once, after an image's first boot. It may be repeated. */

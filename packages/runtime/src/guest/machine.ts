@@ -1,13 +1,20 @@
 // Calls that concern the guest as a whole.
 import { randomBytes } from "node:crypto";
-import type { Batch, CallOptions } from "./batch.ts";
-import { ERRNO, longs, O, SYS } from "./linux.ts";
+import { type Argument, Batch, structure } from "./batch.ts";
+import type { Channel } from "./channel.ts";
+import { ERRNO, longs, O, STATFS_BYTES, SYS } from "./linux.ts";
 import { RANDOM_FD, words } from "./protocol.ts";
 
 const CLOCK_REALTIME = 0;
 const HOSTNAME_BYTES_MAX = 64;
 const SEED_BYTES = 32;
-const IOCTL = { RNDADDENTROPY: 0x40085203, RNDRESEEDCRNG: 0x5207, FIFREEZE: 0xc0045877, FITHAW: 0xc0045878 };
+const IOCTL = {
+  RNDADDENTROPY: 0x40085203,
+  RNDRESEEDCRNG: 0x5207,
+  FIFREEZE: 0xc0045877,
+  FITHAW: 0xc0045878,
+  EXT4_RESIZE_FS: 0x40086610,
+};
 
 export function setClock(batch: Batch): void {
   const nowMs = Date.now();
@@ -28,17 +35,26 @@ export function reseed(batch: Batch): void {
   batch.call(SYS.ioctl, [RANDOM_FD, IOCTL.RNDRESEEDCRNG], options);
 }
 
-function controlRoot(batch: Batch, request: number, tolerate: CallOptions["tolerate"]): void {
+function controlRoot(batch: Batch, request: readonly Argument[], tolerate?: number): void {
   const subject = "The sandbox's root file system";
   const root = batch.call(SYS.open, ["/", O.DIRECTORY | O.CLOEXEC], { opens: "for-batch", subject });
-  batch.call(SYS.ioctl, [root, request], { tolerate, subject });
+  batch.call(SYS.ioctl, [root, ...request], { tolerate, subject });
 }
 
 export function freezeDisk(batch: Batch): void {
   batch.call(SYS.sync, []);
-  controlRoot(batch, IOCTL.FIFREEZE, ERRNO.EBUSY);
+  controlRoot(batch, [IOCTL.FIFREEZE], ERRNO.EBUSY);
 }
 
 export function thawDisk(batch: Batch): void {
-  controlRoot(batch, IOCTL.FITHAW, ERRNO.EINVAL);
+  controlRoot(batch, [IOCTL.FITHAW], ERRNO.EINVAL);
+}
+
+export async function growDisk(channel: Channel, bytes: number): Promise<void> {
+  const asking = new Batch();
+  const statfs = asking.call(SYS.statfs, ["/", structure(STATFS_BYTES)]);
+  const blockBytes = (await channel.run(asking)).output(statfs).readUInt32LE(8) || 1;
+  const growing = new Batch();
+  controlRoot(growing, [IOCTL.EXT4_RESIZE_FS, longs(Math.floor(bytes / blockBytes))]);
+  await channel.run(growing);
 }

@@ -1,7 +1,7 @@
 import { createHash } from "node:crypto";
 import { readFile, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
-import { buildInitramfs } from "../guest/index.ts";
+import { buildInitramfs } from "../guest/initramfs.ts";
 import type { CacheOptions } from "./cache.ts";
 import { ifExists } from "./files.ts";
 import { checkKernelDirectory, ensureKernel } from "./kernel.ts";

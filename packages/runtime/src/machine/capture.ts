@@ -2,7 +2,8 @@
 import { statfsSync } from "node:fs";
 import { allOrFirstFailure, within } from "../async/settle.ts";
 import { diskIsFull, messageOf, RuntimeError, storageFull } from "../errors.ts";
-import { AGENT_PROTOCOL_VERSION, type Guest } from "../guest/index.ts";
+import type { Guest } from "../guest/index.ts";
+import { AGENT_PROTOCOL_VERSION } from "../guest/protocol.ts";
 import type { Content } from "../model.ts";
 import type { MachineRecord } from "../store/machine-records.ts";
 import type { Vm } from "../vmm/vmm.ts";

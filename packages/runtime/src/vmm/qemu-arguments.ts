@@ -1,5 +1,5 @@
 import { basename } from "node:path";
-import { AGENT_PORT_NAME } from "../guest/index.ts";
+import { AGENT_PORT_NAME } from "../guest/protocol.ts";
 import type { HostCpu } from "./host-cpu.ts";
 import type { BootRequest, LoadRequest, VmShape } from "./vmm.ts";
 

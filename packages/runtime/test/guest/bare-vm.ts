@@ -7,7 +7,9 @@ import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { promisify } from "node:util";
-import { AGENT_PORT_NAME, buildInitramfs, Guest, type ProcessDefaults } from "../../src/guest/index.ts";
+import { Guest, type ProcessDefaults } from "../../src/guest/index.ts";
+import { buildInitramfs } from "../../src/guest/initramfs.ts";
+import { AGENT_PORT_NAME } from "../../src/guest/protocol.ts";
 
 const run = promisify(execFile);
 const KERNEL = join(process.env.VARVE_CACHE_DIR ?? ".varve", "kernel");

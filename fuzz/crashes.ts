@@ -59,13 +59,13 @@ class Expectation {
     this.#versions = this.#versions.filter(({ replacedAt }) => replacedAt > began);
   }
 
-  /** Checks what was read. `lossy` allows any value that no flush has ruled out. */
+  /** Checks what was read. `lossy` allows any value that no flush has ruled out, and what it finds is on the disk. */
   observe(matches: (value: number) => boolean, lossy: boolean, what: string): void {
     const allowed = lossy ? this.#versions.map(({ value }) => value) : this.#now;
     const value = allowed.find(matches);
     assert(value !== undefined, `${what} is none of ${allowed.join(", ")}`);
     this.#now = [value];
-    if (lossy) this.#versions.push({ value, replacedAt: Number.POSITIVE_INFINITY });
+    if (lossy) this.#versions = [{ value, replacedAt: Number.POSITIVE_INFINITY }];
   }
 }
 

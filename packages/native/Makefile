@@ -14,7 +14,7 @@ all: $(BUILD)/varve.node $(BUILD)/varve-keeper
 # Outputs are renamed into place, because running processes have the old addon mapped.
 # It is never unloaded, because threads free their codec contexts through it after the last worker has let go.
 $(BUILD)/varve.node: $(OBJECTS)
-	@$(CC) $(CFLAGS) -shared -o $@.$$$$ $^ $(LDFLAGS) -luring -lzstd -llz4 -lpthread && mv $@.$$$$ $@
+	@$(CC) $(CFLAGS) -shared -Wl,-z,nodelete -o $@.$$$$ $^ $(LDFLAGS) -luring -lzstd -llz4 -lpthread && mv $@.$$$$ $@
 
 $(BUILD)/%.o: c/%.c $(wildcard c/*.h) Makefile | libraries
 	@mkdir -p $(BUILD)

@@ -2,6 +2,7 @@ export type { ByteSource } from "./byte-source.ts";
 export { Disk, type DiskOptions } from "./disk.ts";
 export { OverlaybdError, type OverlaybdErrorCode } from "./errors.ts";
 export type { Extent } from "./extents/extents.ts";
+export { identifyFile } from "./identify.ts";
 export { type ImageConfig, type RemoteLayer, readImageConfig } from "./image-config.ts";
 export { openFile } from "./io/local-file.ts";
 export { Layer, type LayerKind, type LayerSource, type OpenLayerOptions, type SharedLayer } from "./layer.ts";

@@ -1,5 +1,5 @@
 import { createHash } from "node:crypto";
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, readdirSync, readlinkSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { expect, onTestFinished } from "vitest";
@@ -39,4 +39,66 @@ export function noise(length: number, seed = 0): Buffer {
 
 export function failure(code: string, message?: RegExp): object {
   return { code: `OVERLAYBD_${code}`, ...(message && { message: expect.stringMatching(message) }) };
+}
+
+/** The files under a directory that this process has open. */
+export function openDescriptors(directory: string): string[] {
+  const target = (fd: string): string => {
+    try {
+      return readlinkSync(`/proc/self/fd/${fd}`);
+    } catch {
+      return "";
+    }
+  };
+  return readdirSync("/proc/self/fd")
+    .map(target)
+    .filter((path) => path.startsWith(directory));
+}
+
+/** A source like a remote one: it never answers at once, and a test can hold its answers back. */
+export class GatedSource implements ByteSource {
+  readonly name = "gated";
+  readonly size: number;
+  bytes: Buffer;
+  reads = 0;
+  disposals = 0;
+  #gate = Promise.resolve();
+
+  constructor(bytes: Buffer) {
+    this.bytes = bytes;
+    this.size = bytes.length;
+  }
+
+  hold(): () => void {
+    const { promise, resolve } = Promise.withResolvers<void>();
+    this.#gate = promise;
+    return resolve;
+  }
+
+  tryRead(): boolean {
+    return false;
+  }
+
+  async read(
+    position: number,
+    length: number,
+    target: Uint8Array,
+    offset: number,
+    signal?: AbortSignal,
+  ): Promise<void> {
+    this.reads++;
+    await this.#gate;
+    signal?.throwIfAborted();
+    this.bytes.copy(target, offset, position, position + length);
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    this.disposals++;
+  }
+}
+
+/** Runs a module, given as text, in a Node of its own. `engine` is this package there. */
+export function nodeCommand(script: string, ...options: string[]): [program: string, args: string[]] {
+  const prelude = `import * as engine from ${JSON.stringify(join(import.meta.dirname, "../src/index.ts"))};`;
+  return [process.execPath, [...options, "--input-type=module", "--eval", `${prelude}\n${script}`]];
 }

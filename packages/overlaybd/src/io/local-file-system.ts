@@ -18,6 +18,18 @@ async function unlessMissing<T>(work: Promise<T>): Promise<T | undefined> {
   }
 }
 
+/** Gives the directories that it made. Node's recursive form never returns for a path under /proc. */
+async function makeDirectories(path: string, parents?: string[]): Promise<string[]> {
+  try {
+    await mkdir(path);
+    return [...(parents ?? []), path];
+  } catch (error) {
+    if (systemCode(error) === "EEXIST") return parents ?? [];
+    if (systemCode(error) !== "ENOENT" || parents) throw error;
+    return makeDirectories(path, await makeDirectories(dirname(path)));
+  }
+}
+
 let bootId: string | undefined;
 
 export const localFileSystem: FileSystem = {
@@ -27,9 +39,7 @@ export const localFileSystem: FileSystem = {
   },
 
   async lockDirectory(path) {
-    const outermost = await attempt(`make the directory ${path}`, mkdir(path, { recursive: true }));
-    const created: string[] = [];
-    for (let made = path; outermost && made.length >= outermost.length; made = dirname(made)) created.push(made);
+    const created = await attempt(`make the directory ${path}`, makeDirectories(path));
     await using undo = new AsyncDisposableStack();
     const directory = undo.use(await attempt(`open ${path}`, open(path, DIRECTORY_FLAGS)));
     if (!attemptSync(`lock ${path}`, () => tryLock(directory.fd))) {

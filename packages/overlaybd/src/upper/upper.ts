@@ -49,8 +49,7 @@ export class Upper {
   static async open(place: Place, lowers: readonly Layer[], size: number, signal?: AbortSignal): Promise<Upper> {
     await using undo = new AsyncDisposableStack();
     const lock = undo.use(await place.files.lockDirectory(place.directory));
-    const found =
-      lock.created.length > 0 ? { flushed: -1, generations: [] } : await findGenerations(place, undo, signal);
+    const found = await findGenerations(place, undo, signal);
     const { generations } = found;
     const layerOf = ({ uuid }: Generation): Layer | undefined => lowers.find((layer) => layer.uuid === uuid);
     const stacked = generations.splice(0, generations.findLastIndex(layerOf) + 1);

@@ -9,7 +9,7 @@ import { Progress } from "../progress.ts";
 
 const CONVERSION_CACHE_BYTES = 20 * 2 ** 30;
 
-interface SourceFlags {
+export interface SourceFlags {
   readonly platform?: string;
   readonly authfile?: string;
   readonly creds?: string;
@@ -54,12 +54,12 @@ export function addImageCommands(program: Command): void {
     .description("fetch an overlaybd image from its registry into this node's cache")
     .argument("<image>", "docker://REF")
     .addOption(dataDirectoryOption())
-    .option("--cache-size <size>", "the cache's limit, if the block daemon has yet to start", parseSize)
+    .option("--cache-size <size>", "change the limit of the cache (default: as it was, or 20GiB)", parseSize)
     .option("--trace-only", "fetch only what the image's prefetch trace lists")
     .action(warm);
 }
 
-function withSourceOptions(command: Command): Command {
+export function withSourceOptions(command: Command): Command {
   const collect = (url: string, urls: string[] = []): string[] => [...urls, url];
   return command
     .option("--platform <os/arch>", "by default this machine's")
@@ -170,7 +170,7 @@ async function warm(
 }
 
 /** Runs work that shows progress, and that a signal stops in a way that lets it remove its partial files. */
-async function run<T>(flags: SourceFlags, work: (options: ImageOptions) => Promise<T>): Promise<T> {
+export async function run<T>(flags: SourceFlags, work: (options: ImageOptions) => Promise<T>): Promise<T> {
   const stopping = new AbortController();
   const stop = (name: string): void => stopping.abort(Object.assign(new Error(`Stopped by ${name}.`), { code: name }));
   using cleanup = new DisposableStack();

@@ -1,8 +1,10 @@
-import { type ChildProcess, execFileSync, spawn } from "node:child_process";
+import { type ChildProcessByStdio, execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { existsSync, mkdtempDisposableSync, readFileSync } from "node:fs";
 import { availableParallelism, tmpdir } from "node:os";
 import { join } from "node:path";
+import type { Readable } from "node:stream";
+import { text } from "node:stream/consumers";
 import { setTimeout } from "node:timers/promises";
 import { buildRoot, CACHE } from "./root.ts";
 
@@ -30,10 +32,14 @@ function labError(message: string): Error {
 }
 
 /** The child dies with this process, however that ends, and is killed when `resources` are disposed of. */
-function start(resources: AsyncDisposableStack, directory: string, command: readonly string[]): ChildProcess {
+function start(
+  resources: AsyncDisposableStack,
+  directory: string,
+  command: readonly string[],
+): ChildProcessByStdio<null, Readable, Readable> {
   const child = spawn("setpriv", ["--pdeathsig", "KILL", ...command], {
     cwd: directory,
-    stdio: ["ignore", "pipe", "inherit"],
+    stdio: ["ignore", "pipe", "pipe"],
   });
   const closed = once(child, "close").catch(() => {});
   resources.defer(async () => {
@@ -74,12 +80,14 @@ export async function runInGuest(command: readonly string[], options: GuestOptio
 
   const share = join(import.meta.dirname, "share.sh");
   const server = start(resources, directory, ["unshare", "--mount", share, root, "root.sock", virtiofsd, ...shared]);
+  // It also complains of every guest's end, so it is quoted only if it fails.
+  const complaints = text(server.stderr);
   while (!existsSync(join(directory, "root.sock"))) {
-    if (server.exitCode !== null) throw labError("virtiofsd did not start, for the reason above.");
+    if (server.exitCode !== null) throw labError(`Cannot share files with the guest: ${await complaints}`);
     await setTimeout(10);
   }
   const qemu = start(resources, directory, qemuCommand());
-  qemu.stdout?.setEncoding("utf8").on("data", options.onOutput);
+  for (const stream of [qemu.stdout, qemu.stderr]) stream.setEncoding("utf8").on("data", options.onOutput);
   const timeout = AbortSignal.timeout(options.timeoutMs);
   try {
     await once(qemu, "close", { signal: AbortSignal.any(options.signal ? [timeout, options.signal] : [timeout]) });

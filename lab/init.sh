@@ -22,5 +22,6 @@ export PATH=/lab/bin:/usr/sbin:/usr/bin:/sbin:/bin
   sh /lab/command
   echo $? >/lab/status
 )
-echo o >/proc/sysrq-trigger
-sleep 60
+# A reset ends QEMU at once, and nothing here is worth syncing.
+echo 1 >/proc/sys/kernel/printk
+echo b >/proc/sysrq-trigger

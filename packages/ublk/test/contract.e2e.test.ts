@@ -1,8 +1,12 @@
-import { afterAll, beforeAll, describe, test } from "vitest";
+import { afterAll, describe, test } from "vitest";
 import { daemonContract } from "./contract/daemon.ts";
 import { libraryContract } from "./contract/library.ts";
+import { memoryContract } from "./contract/memory.ts";
+import { Rig } from "./support/rig.ts";
 
-const runner = { test, before: beforeAll, after: afterAll };
+const rig = await Rig.start("fuse");
+afterAll(() => rig[Symbol.asyncDispose]());
 
-describe("the library on FUSE", () => libraryContract(runner, "fuse"));
-describe("the daemon on FUSE", () => daemonContract(runner, "fuse"));
+describe("the library on FUSE", () => libraryContract({ test }, "fuse"));
+describe("the daemon on FUSE", () => daemonContract({ test }, "fuse", rig));
+describe("memory files", () => memoryContract({ test }, rig));

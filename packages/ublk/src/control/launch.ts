@@ -5,8 +5,10 @@ import { connect, type Socket } from "node:net";
 import { extname, join } from "node:path";
 import { text } from "node:stream/consumers";
 import { setTimeout } from "node:timers/promises";
+import type { DaemonOptions } from "../devices.ts";
 import { codeOf, DeviceError, messageOf } from "../errors.ts";
-import { EXIT_DIRECTORY_HELD, LOG_NAME, type Settings, SOCKET_NAME, socketAddress } from "./protocol.ts";
+import { EXIT_DIRECTORY_HELD, LOG_NAME, SOCKET_NAME, socketAddress } from "./protocol.ts";
+import { storeSettings } from "./settings.ts";
 
 const START_WAIT_MS = 120_000;
 const HELD_RETRY_MS = 50;
@@ -35,12 +37,12 @@ function openLog(directory: string): number {
 }
 
 /** Starts a daemon and resolves when it listens or has ended. It says which on its descriptor 3. */
-async function launch(directory: string, settings: Partial<Settings>): Promise<"listening" | "held" | "killed"> {
+async function launch(directory: string): Promise<"listening" | "held" | "killed"> {
   const extension = extname(import.meta.filename);
   const program = join(import.meta.dirname, "..", "daemon", `main${extension}`);
   const flags = extension === ".ts" ? ["--conditions=varve-source"] : [];
   const log = openLog(directory);
-  const child = spawn(process.execPath, [...flags, program, directory, JSON.stringify(settings)], {
+  const child = spawn(process.execPath, [...flags, program, directory], {
     argv0: "varve-blockd",
     cwd: "/",
     detached: true,
@@ -62,22 +64,34 @@ async function launch(directory: string, settings: Partial<Settings>): Promise<"
   throw new DeviceError("DEVICE_DAEMON_FAILED", `The block daemon did not start: ${reason}`);
 }
 
-/** Connects to the directory's daemon, and first starts one if there is none. */
-export async function reachDaemon(directory: string, settings: Partial<Settings>): Promise<Socket> {
+function explain(cause: unknown): DeviceError {
+  if (cause instanceof DeviceError) return cause;
+  const mend = codeOf(cause) === "EACCES" || codeOf(cause) === "EPERM" ? " Run as root." : "";
+  return new DeviceError("DEVICE_DAEMON_FAILED", `Cannot reach the block daemon: ${messageOf(cause)}.${mend}`, {
+    cause,
+  });
+}
+
+export function prepareDirectory(options: DaemonOptions): void {
   try {
-    mkdirSync(directory, { recursive: true });
-    chmodSync(directory, 0o700);
+    mkdirSync(options.directory, { recursive: true });
+    chmodSync(options.directory, 0o700);
+    storeSettings(options.directory, options);
+  } catch (error) {
+    throw explain(error);
+  }
+}
+
+/** Connects to the directory's daemon, and first starts one if there is none. */
+export async function reachDaemon(directory: string): Promise<Socket> {
+  try {
     for (const deadline = performance.now() + START_WAIT_MS; performance.now() < deadline; ) {
       const socket = await tryConnect(directory);
       if (socket) return socket;
-      if ((await launch(directory, settings)) !== "listening") await setTimeout(HELD_RETRY_MS);
+      if ((await launch(directory)) !== "listening") await setTimeout(HELD_RETRY_MS);
     }
-  } catch (cause) {
-    if (cause instanceof DeviceError) throw cause;
-    const mend = codeOf(cause) === "EACCES" || codeOf(cause) === "EPERM" ? " Run as root." : "";
-    throw new DeviceError("DEVICE_DAEMON_FAILED", `Cannot reach the block daemon: ${messageOf(cause)}.${mend}`, {
-      cause,
-    });
+  } catch (error) {
+    throw explain(error);
   }
   const advice = `See ${join(directory, LOG_NAME)}.`;
   throw new DeviceError("DEVICE_DAEMON_FAILED", `A block daemon holds ${directory} and does not answer. ${advice}`);

@@ -3,8 +3,8 @@ import { setTimeout } from "node:timers/promises";
 import { ProcessHandle } from "@varve/native";
 import type { DaemonOptions } from "../devices.ts";
 import { codeOf, DeviceError } from "../errors.ts";
-import { reachDaemon } from "./launch.ts";
-import { LOG_NAME, type Method, type Params, PROTOCOL_VERSION, type Result, type Settings } from "./protocol.ts";
+import { prepareDirectory, reachDaemon } from "./launch.ts";
+import { LOG_NAME, type Method, type Params, PROTOCOL_VERSION, type Result } from "./protocol.ts";
 import { Disconnected, Session } from "./session.ts";
 
 /** A call under which the daemon dies this often is taken for the cause. */
@@ -16,19 +16,17 @@ const STABLE_MS = 10_000;
 /** A connection that survives the daemon: it starts a new one, and repeats the calls that were cut off. */
 export class Link {
   readonly #directory: string;
-  /** Given only until a daemon has stored them, or two clients could undo each other's for ever. */
-  #settings: Partial<Settings>;
   #session: Promise<Session> | undefined;
   #closed = false;
   #reviveDelayMs = 0;
 
-  private constructor({ directory, cacheBytes, workers }: DaemonOptions) {
+  private constructor(directory: string) {
     this.#directory = directory;
-    this.#settings = { cacheBytes, workers };
   }
 
   static async open(options: DaemonOptions): Promise<Link> {
-    const link = new Link(options);
+    prepareDirectory(options);
+    const link = new Link(options.directory);
     await using undo = new AsyncDisposableStack();
     undo.defer(() => link.close());
     const { version, cacheBytes, workers } = await link.call("hello", {});
@@ -38,7 +36,6 @@ export class Link {
     }
     const differs = cacheBytes !== (options.cacheBytes ?? cacheBytes) || workers !== (options.workers ?? workers);
     if (differs || version < PROTOCOL_VERSION) await link.restart();
-    link.#settings = {};
     undo.move();
     return link;
   }
@@ -88,7 +85,7 @@ export class Link {
 
   async #connect(): Promise<Session> {
     if (this.#closed) throw new DeviceError("DEVICE_DAEMON_FAILED", "This client of the block daemon is closed.");
-    this.#session ??= reachDaemon(this.#directory, this.#settings).then(
+    this.#session ??= reachDaemon(this.#directory).then(
       (socket) => this.#supervise(new Session(socket)),
       (error) => {
         this.#session = undefined;

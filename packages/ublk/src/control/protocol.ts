@@ -8,6 +8,7 @@ import type {
   Statistics,
   WarmRequest,
 } from "../devices.ts";
+import type { Settings } from "./settings.ts";
 
 export const PROTOCOL_VERSION = 1;
 export const MESSAGE_BYTES_MAX = 16 << 20;
@@ -15,11 +16,6 @@ export const SOCKET_NAME = "control.sock";
 export const LOG_NAME = "daemon.log";
 /** The status with which a daemon ends if another holds the directory. */
 export const EXIT_DIRECTORY_HELD = 75;
-
-export interface Settings {
-  readonly cacheBytes: number;
-  readonly workers: number;
-}
 
 interface Identified {
   readonly id: string;

@@ -36,7 +36,11 @@ export class Session {
   }
 
   async call<M extends Method>(method: M, params: Params<M>): Promise<Result<M>> {
-    if (this.#socket.closed) throw new Disconnected();
+    if (this.#socket.destroyed) {
+      // Only then does the link know to connect again.
+      await this.ended;
+      throw new Disconnected();
+    }
     const call = ++this.#calls;
     const message = Buffer.from(`${JSON.stringify({ call, version: PROTOCOL_VERSION, method, params })}\n`);
     if (message.length > MESSAGE_BYTES_MAX) {

@@ -1,12 +1,13 @@
 import { execFile } from "node:child_process";
 import { hash } from "node:crypto";
-import { existsSync, fstatSync, readFileSync } from "node:fs";
+import { existsSync, fstatSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { LayerOpener } from "@varve/oci-lazy";
 import { ChunkCache } from "@varve/overlaybd/remote";
 import type { Logger } from "pino";
-import { type Settings, SOCKET_NAME, socketAddress } from "../control/protocol.ts";
+import { SOCKET_NAME, socketAddress } from "../control/protocol.ts";
+import type { Settings } from "../control/settings.ts";
 import { codeOf } from "../errors.ts";
 import { Arena } from "../serving/arena.ts";
 import { CONTROL_DEVICE } from "../ublk/driver.ts";
@@ -15,9 +16,9 @@ import { Fleet } from "./fleet.ts";
 import { createHandlers } from "./handlers.ts";
 import { Keeper } from "./keeper.ts";
 import { Mounts } from "./mounts.ts";
-import { type AttachmentRecord, Records } from "./records.ts";
+import type { AttachmentRecord, Records } from "./records.ts";
 import { ControlServer } from "./server.ts";
-import { DeviceWorker } from "./workers.ts";
+import type { DeviceWorker } from "./workers.ts";
 
 /** A daemon with no device and no client ends after this long, or twice as long. */
 const IDLE_CHECK_MS = 1500;
@@ -27,6 +28,9 @@ export interface DaemonContext {
   /** Locked. */
   readonly directoryFd: number;
   readonly settings: Settings;
+  readonly records: Records;
+  readonly survivors: readonly AttachmentRecord[];
+  readonly workers: readonly DeviceWorker[];
   readonly log: Logger;
 }
 
@@ -35,22 +39,18 @@ export function die(): void {
   process.kill(process.pid, "SIGKILL");
 }
 
-function startWorkers(
-  { directoryFd, settings, log }: DaemonContext,
-  survivors: readonly AttachmentRecord[],
+function configureWorkers(
+  { directoryFd, survivors, workers, log }: DaemonContext,
   keeper: Keeper,
   opener: LayerOpener,
-): DeviceWorker[] {
+) {
   const { dev, ino } = fstatSync(directoryFd, { bigint: true });
   const owner = hash("sha256", `varve ${dev} ${ino}`, "buffer").readBigUInt64LE();
-  const devices = survivors.map(({ device }) => device);
-  const count = devices.reduce((most, { worker }) => Math.max(most, worker + 1), settings.workers);
-  return Array.from({ length: count }, (_, index) => {
-    const inherited = keeper.get(`arena ${index}`);
-    const arenaFd = inherited ?? keeper.keep(`arena ${index}`, Arena.createFile());
-    const serials = devices.filter(({ worker }) => worker === index).map(({ serial }) => serial);
-    return new DeviceWorker({ arenaFd, survivors: serials, owner, cache: opener.link() }, log);
-  });
+  for (const [index, worker] of workers.entries()) {
+    const arenaFd = keeper.get(`arena ${index}`) ?? keeper.keep(`arena ${index}`, Arena.createFile());
+    const serials = survivors.filter(({ device }) => device.worker === index).map(({ device }) => device.serial);
+    worker.configure({ arenaFd, survivors: serials, owner, cache: opener.link() }, log);
+  }
 }
 
 /** Gives the reason why ublk cannot be used, if there is one. */
@@ -66,13 +66,11 @@ async function checkUblk(worker: DeviceWorker, survivors: readonly AttachmentRec
 
 /** Takes back a dead daemon's devices, and resolves when the control socket listens. */
 export async function startDaemon(context: DaemonContext): Promise<void> {
-  const { directory, directoryFd, settings, log } = context;
-  const records = new Records(directory, readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim());
-  const survivors = records.load();
+  const { directory, directoryFd, settings, records, survivors, workers, log } = context;
   const cache = await ChunkCache.open({ directory: join(directory, "cache"), limitBytes: settings.cacheBytes });
   const opener = new LayerOpener(cache);
   const keeper = await Keeper.open(directory, directoryFd, log);
-  const workers = startWorkers(context, survivors, keeper, opener);
+  configureWorkers(context, keeper, opener);
   const mounts = new Mounts(directory, keeper);
   await mounts.sweep(survivors.map(({ device }) => device.path));
   const catalog = new Catalog(opener, mounts.directory, (err) => log.error({ err }, "cannot close a layer"));

@@ -1,5 +1,6 @@
 import type { ChunkCache } from "@varve/overlaybd/remote";
-import { PROTOCOL_VERSION, type Settings } from "../control/protocol.ts";
+import { PROTOCOL_VERSION } from "../control/protocol.ts";
+import type { Settings } from "../control/settings.ts";
 import type { FrontEnd } from "../devices.ts";
 import type { Catalog } from "./catalog.ts";
 import type { Device } from "./device.ts";

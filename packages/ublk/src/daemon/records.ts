@@ -60,7 +60,8 @@ function lastWholeLine(text: string): (AttachmentRecord & { version: number }) |
 export class Records {
   readonly #directory: string;
 
-  constructor(root: string, bootId: string) {
+  constructor(root: string) {
+    const bootId = readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim();
     const parent = join(root, "attachments");
     this.#directory = join(parent, bootId);
     mkdirSync(this.#directory, { recursive: true });

@@ -8,7 +8,6 @@ import { SECTOR_BYTES, TRACE_RANGES_MAX } from "../limits.ts";
 const LOWERS_MAX = 255;
 const LABEL_LENGTH_MAX = 4096;
 const PATH_LENGTH_MAX = 4095;
-const WORKERS_MAX = 64;
 
 const isPath = (text: string): boolean => isAbsolute(text) && text.length <= PATH_LENGTH_MAX && !text.includes("\0");
 const NOT_A_PATH = `must be an absolute path of at most ${PATH_LENGTH_MAX} characters`;
@@ -63,11 +62,6 @@ export const envelopeSchema = z.object({
   version: z.int(),
   method: z.string().max(64),
   params: z.unknown(),
-});
-
-export const settingsSchema = z.object({
-  cacheBytes: z.int().positive().optional(),
-  workers: z.int().min(1).max(WORKERS_MAX).optional(),
 });
 
 export function parse<T>(schema: z.ZodType<T>, value: unknown, what: string): T {

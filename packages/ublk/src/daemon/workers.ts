@@ -31,12 +31,15 @@ export class DeviceWorker {
   readonly #waiting = new Map<number, PromiseWithResolvers<unknown>>();
   #calls = 0;
 
-  constructor(options: HostOptions, log: Logger) {
+  /** The thread starts to load its code now, and can be called once it has been given its options. */
+  constructor() {
     this.#worker = new Worker(join(import.meta.dirname, "worker", `main${extname(import.meta.filename)}`), {
-      workerData: options,
-      transferList: [options.cache.port],
       resourceLimits: { maxYoungGenerationSizeMb: YOUNG_GENERATION_MB },
     });
+  }
+
+  configure(options: HostOptions, log: Logger): void {
+    this.#worker.postMessage(options, [options.cache.port]);
     this.#worker.on("message", (message: WorkerMessage) => {
       if ("problem" in message) return log.error(message.problem);
       const waiter = this.#waiting.get(message.call);

@@ -7,21 +7,15 @@ import { type FrontEnd, serveDevice } from "../../src/index.ts";
 import { digest, KiB, MiB, mount, noise, readAt, run, sync, until, writeAt } from "../support/io.ts";
 import { RamDisk } from "../support/ram-disk.ts";
 import { StallingRegistry } from "../support/registry.ts";
-import { contentOf, type FileLayer, Rig } from "../support/rig.ts";
+import { contentOf, type FileLayer, type Rig } from "../support/rig.ts";
 import type { Runner } from "../support/runner.ts";
 
 async function sizeOf(path: string, frontEnd: FrontEnd): Promise<number> {
   return Number(await (frontEnd === "ublk" ? run("blockdev", "--getsize64", path) : run("stat", "--format=%s", path)));
 }
 
-/** What the daemon promises on either front end. It has one worker, so that all devices compete. */
-export function daemonContract({ test, before, after }: Runner, frontEnd: FrontEnd): void {
-  let rig: Rig;
-  before(async () => {
-    rig = await Rig.start(frontEnd);
-  });
-  after(() => rig[Symbol.asyncDispose]());
-
+/** What the daemon promises on either front end. The rig has one worker, so that all devices compete. */
+export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): void {
   test("a device shows its stack, with the highest layer on top", async () => {
     const [bottom, top] = [noise("bottom", 2 * MiB), noise("top", 8 * KiB)];
     const lowers = [await rig.layer(4 * MiB, [0, bottom]), await rig.layer(4 * MiB, [MiB + 512, top])];

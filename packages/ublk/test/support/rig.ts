@@ -1,4 +1,4 @@
-import { mkdtemp, rm } from "node:fs/promises";
+import { mkdtemp, readdir, readFile, readlink, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { ProcessHandle } from "@varve/native";
@@ -77,6 +77,27 @@ export class Rig implements AsyncDisposable {
   async counts(id: string): Promise<DeviceStatistics> {
     const found = (await this.daemon.statistics()).devices.find((device) => device.id === id);
     if (found === undefined) throw new Error(`${id} has no statistics`);
+    return found;
+  }
+
+  /** The daemon's FUSE mounts, as the kernel lists them. */
+  async mounts(): Promise<string[]> {
+    return (await readFile("/proc/self/mounts", "utf8")).split("\n").filter((line) => line.includes(`${this.#root}/a`));
+  }
+
+  /** The daemon, which names its directory, and the keeper, which runs in it. */
+  async processes(): Promise<{ daemon?: number; keeper?: number }> {
+    const found: { daemon?: number; keeper?: number } = {};
+    for (const pid of (await readdir("/proc")).map(Number).filter(Boolean)) {
+      const words = (await readFile(`/proc/${pid}/cmdline`, "utf8").catch(() => "")).split("\0");
+      if (words[0] === "varve-blockd" && words.includes(this.directory)) found.daemon = pid;
+      if (
+        words[0].endsWith("varve-keeper") &&
+        (await readlink(`/proc/${pid}/cwd`).catch(() => "")) === this.directory
+      ) {
+        found.keeper = pid;
+      }
+    }
     return found;
   }
 

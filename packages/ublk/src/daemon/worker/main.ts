@@ -1,12 +1,12 @@
-import { parentPort, workerData } from "node:worker_threads";
+import { flushCompileCache } from "node:module";
+import { parentPort } from "node:worker_threads";
 import { codeOf, failureOf } from "../../errors.ts";
 import type { WorkerCall, WorkerMessage } from "../workers.ts";
-import { Host } from "./host.ts";
+import { Host, type HostOptions } from "./host.ts";
 
 const post = (message: WorkerMessage): void => parentPort?.postMessage(message);
-const host = new Host(workerData, (problem) => post({ problem }));
 
-parentPort?.on("message", async ({ call, serial, method, args }: WorkerCall) => {
+async function answer(host: Host, { call, serial, method, args }: WorkerCall): Promise<void> {
   try {
     const receiver = serial === undefined ? host : host.device(serial);
     post({ call, result: await Reflect.apply(Reflect.get(receiver, method), receiver, args) });
@@ -14,4 +14,10 @@ parentPort?.on("message", async ({ call, serial, method, args }: WorkerCall) => 
     if (error instanceof Error && codeOf(error) === undefined) post({ problem: error.stack ?? error.message });
     post({ call, error: failureOf(error) });
   }
+}
+
+flushCompileCache();
+parentPort?.once("message", (options: HostOptions) => {
+  const host = new Host(options, (problem) => post({ problem }));
+  parentPort?.on("message", (call: WorkerCall) => answer(host, call));
 });

@@ -1,13 +1,14 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
-import { mkdir, mkdtemp, open, rm } from "node:fs/promises";
+import { mkdir, mkdtemp, open, readdir, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { lock } from "@varve/native";
 import { Runtime } from "@varve/runtime";
-import { mountsUnder, processesOf } from "./leftovers.ts";
+import { BlockDaemon } from "@varve/ublk";
+import { mountsUnder, processesOf, vmsOf } from "./leftovers.ts";
 import { type Outcome, output, type RunOptions, run, VARVE } from "./run.ts";
 
 export interface ServerOptions {
@@ -20,16 +21,19 @@ export interface ServerOptions {
   readonly seeded?: boolean;
 }
 
+let seedIsCurrent = false;
+
 /** Copies a repository that has only `base` to `destination`. Its files are links: replace them, never change them. */
 export async function seedRepository(destination: string): Promise<void> {
   const seed = join(process.env.VARVE_CACHE_DIR ?? tmpdir(), "test-seed");
   await using guard = await open(`${seed}.lock`, "w");
   await lock(guard.fd);
-  {
+  if (!seedIsCurrent) {
     await using runtime = await Runtime.open({ dataDirectory: seed, poolSize: 0 });
     await runtime.prepareBase();
     await runtime.collect();
   }
+  seedIsCurrent = true;
   await mkdir(destination, { recursive: true });
   const copy = ["-a", "--remove-destination", `${seed}/repository/.`, destination];
   await output("cp", ["-l", ...copy]).catch(() => output("cp", copy));
@@ -135,6 +139,25 @@ export class TestServer implements AsyncDisposable {
   request(method: string, path: string, body?: unknown): Promise<Response> {
     const headers = { "x-api-key": this.apiKey, ...(body !== undefined && { "content-type": "application/json" }) };
     return fetch(this.url + path, { method, headers, body: body === undefined ? undefined : JSON.stringify(body) });
+  }
+
+  /** Gives the body of a request that must succeed. */
+  async get(path: string): Promise<ReturnType<typeof JSON.parse>> {
+    const response = await this.request("GET", path);
+    if (!response.ok) throw new Error(`GET ${path}: ${await response.text()}`);
+    return response.json();
+  }
+
+  async killAll(): Promise<void> {
+    const sandboxes: { sandboxID: string }[] = await this.get("/v2/sandboxes");
+    await Promise.all(sandboxes.map(({ sandboxID }) => this.request("DELETE", `/sandboxes/${sandboxID}`)));
+  }
+
+  /** What its sandboxes and pools take from the host. */
+  async footprint(): Promise<{ vms: number; devices: number; folders: number }> {
+    await using daemon = await BlockDaemon.start({ directory: join(this.directory, "block") });
+    const folders = await readdir(join(this.directory, "machines"));
+    return { vms: vmsOf(this.directory).length, devices: (await daemon.list()).length, folders: folders.length };
   }
 
   async [Symbol.asyncDispose](): Promise<void> {

@@ -1,8 +1,11 @@
+import { createHash, timingSafeEqual } from "node:crypto";
 import { once } from "node:events";
 import { createServer, type IncomingMessage, type Server, type ServerResponse } from "node:http";
 import type { AddressInfo } from "node:net";
 import type { Duplex } from "node:stream";
-import { type ControlPlaneOptions, createControlPlane } from "./control/control-plane.ts";
+import type { Runtime } from "@varve/runtime";
+import type { Logger } from "pino";
+import { createControlPlane } from "./control/control-plane.ts";
 import { createDataPlane } from "./envd/index.ts";
 
 /** Longer than SDKs keep an idle connection, so that the server never closes one that is being reused. */
@@ -12,7 +15,10 @@ const CONTROL_BODY_MS = 60_000;
 /** Thousands of clients may connect in the same instant. */
 const BACKLOG = 8192;
 
-export interface ServeOptions extends Omit<ControlPlaneOptions, "domain"> {
+export interface ServeOptions {
+  readonly runtime: Runtime;
+  readonly apiKey: string;
+  readonly logger: Logger;
   /** By default `localhost` and the server's port. */
   readonly domain?: string;
 }
@@ -21,6 +27,8 @@ interface Handlers {
   request(request: IncomingMessage, response: ServerResponse): void;
   upgrade(request: IncomingMessage, socket: Duplex, head: Buffer): void;
 }
+
+const digestOf = (key: string): Buffer => createHash("sha256").update(key).digest();
 
 function listenError(cause: NodeJS.ErrnoException, host: string, port: number): Error {
   const message =
@@ -67,10 +75,12 @@ export class ApiServer implements AsyncDisposable {
     return (this.#http.address() as AddressInfo).port;
   }
 
-  async serve(options: ServeOptions): Promise<void> {
-    const control = await createControlPlane({ ...options, domain: options.domain ?? `localhost:${this.port}` });
+  async serve({ runtime, apiKey, logger, domain = `localhost:${this.port}` }: ServeOptions): Promise<void> {
+    const keyDigest = digestOf(apiKey);
+    const isApiKey = (text: string): boolean => timingSafeEqual(digestOf(text), keyDigest);
+    const control = await createControlPlane({ runtime, isApiKey, domain, logger });
     this.#resources.defer(() => control.close());
-    const data = createDataPlane(options.runtime.sandboxes, options.logger);
+    const data = createDataPlane(runtime.sandboxes, logger, { isApiKey });
     this.#resources.defer(() => data.close());
     this.#ready.resolve({
       request: (request, response) => {

@@ -97,10 +97,10 @@ export class Runtime implements AsyncDisposable {
     };
     const compactor = new Compactor(store, background);
     const bootFiles = lazyBootFiles(cache, directory.scratch, options.kernelDirectory);
-    const host: Host = { store, daemon, vmm, compactor, background, bootFiles };
+    const host: Host = { store, daemon, vmm, compactor, background, logger, bootFiles };
     const catalog = new Catalog(store, background);
     const publisher = new Publisher(store, compactor, background);
-    const transitions = new Transitions(host, publisher, catalog, logger);
+    const transitions = new Transitions(host, publisher, catalog);
     const templates = new Templates({ host, catalog, publisher, cache });
     const collector = new Collector(store, catalog, BASE_TEMPLATE);
     const memoryBytes = options.poolMemoryBytes ?? totalmem() * DEFAULT_POOL_MEMORY_SHARE;
@@ -116,7 +116,7 @@ export class Runtime implements AsyncDisposable {
       await publisher.syncAll();
     });
 
-    for (const [id, machine] of await recover(host, publisher, logger)) transitions.own(id, machine);
+    for (const [id, machine] of await recover(host, publisher)) transitions.own(id, machine);
     for (const { id } of store.snapshots.unpublished()) publisher.enqueue(id);
     enforceDeadlines(host, transitions);
     startHousekeeping(host, catalog, collector, options.expiry);

@@ -1,6 +1,5 @@
-import { createHash, timingSafeEqual } from "node:crypto";
 import type { Runtime } from "@varve/runtime";
-import Fastify, { type FastifyBaseLogger, type FastifyInstance } from "fastify";
+import Fastify, { type FastifyBaseLogger, type FastifyInstance, LogController } from "fastify";
 import { errorBody, HttpError } from "./errors.ts";
 import { addJobRoutes } from "./job-routes.ts";
 import { addSandboxRoutes } from "./sandbox-routes.ts";
@@ -11,23 +10,21 @@ const PARAMETER_CHARACTERS_MAX = 1024;
 
 export interface ControlPlaneOptions {
   readonly runtime: Runtime;
-  readonly apiKey: string;
+  readonly isApiKey: (text: string) => boolean;
   /** Sandboxes' ports are at `PORT-ID.DOMAIN`. */
   readonly domain: string;
   readonly logger: FastifyBaseLogger;
 }
 
-const digestOf = (key: string): Buffer => createHash("sha256").update(key).digest();
-
 export async function createControlPlane({
   runtime,
-  apiKey,
+  isApiKey,
   domain,
   logger,
 }: ControlPlaneOptions): Promise<FastifyInstance> {
   const app = Fastify({
     loggerInstance: logger,
-    disableRequestLogging: true,
+    logController: new LogController({ disableRequestLogging: true }),
     bodyLimit: BODY_BYTES_MAX,
     routerOptions: { maxParamLength: PARAMETER_CHARACTERS_MAX },
     frameworkErrors: (error, _request, reply) => {
@@ -43,11 +40,10 @@ export async function createControlPlane({
     body === "" ? done(null, undefined) : parseJson(request, body, done),
   );
 
-  const keyDigest = digestOf(apiKey);
   app.addHook("onRequest", async (request) => {
     if (request.routeOptions.url === "/health") return;
     const given = request.headers["x-api-key"];
-    if (typeof given === "string" && timingSafeEqual(digestOf(given), keyDigest)) return;
+    if (typeof given === "string" && isApiKey(given)) return;
     const fault = given === undefined ? "The request has no API key" : "The API key is wrong";
     throw new HttpError(
       401,

@@ -1,8 +1,6 @@
 // The bodies of E2B's replies.
 import type { SandboxInfo, SnapshotInfo } from "@varve/runtime";
-
-/** SDKs turn features on by this. */
-const ENVD_VERSION = "0.6.13";
+import { ENVD_VERSION } from "../envd/index.ts";
 
 const iso = (time: number): string => new Date(time).toISOString();
 

@@ -1,7 +1,6 @@
 import { readFileSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
-import type { Logger } from "pino";
 import { messageOf, RuntimeError } from "../errors.ts";
 import { namesIn } from "../host/files.ts";
 import { Footprint, machineIdOf } from "../machine/footprint.ts";
@@ -10,12 +9,11 @@ import { Machine } from "../machine/machine.ts";
 import { blobsOf } from "../model.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
-import type { Store } from "../store/store.ts";
 import { identityOf } from "./identity.ts";
 import { recordLoss } from "./loss.ts";
 
 /** After a restart of the host, forgets whatever was only in its page cache, so that none is served half written. */
-function discardUnsynced(store: Store, publisher: Publisher, logger: Logger): void {
+function discardUnsynced({ store, logger }: Host, publisher: Publisher): void {
   const { database, blobs, snapshots, sandboxes } = store;
   const bootId = readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim();
   if ((database.meta("bootId") ?? bootId) !== bootId) {
@@ -72,8 +70,8 @@ async function adopt(host: Host, sandbox: SandboxRecord, footprint: Footprint | 
  * Makes the host agree with the records, and gives the running sandboxes' machines. A machine that no running sandbox
  * names is removed, which undoes an interrupted create or resume and finishes an interrupted pause or kill.
  */
-export async function recover(host: Host, publisher: Publisher, logger: Logger): Promise<Map<string, Machine>> {
-  const { store } = host;
+export async function recover(host: Host, publisher: Publisher): Promise<Map<string, Machine>> {
+  const { store, logger } = host;
   const running = store.sandboxes.list({ state: "running" });
   const machineIdFor = ({ standing }: SandboxRecord): string =>
     standing.state === "running" ? standing.machineId : "";
@@ -86,7 +84,7 @@ export async function recover(host: Host, publisher: Publisher, logger: Logger):
   for (const name of await namesIn(store.directory.scratch)) {
     await rm(join(store.directory.scratch, name), { recursive: true, force: true });
   }
-  discardUnsynced(store, publisher, logger);
+  discardUnsynced(host, publisher);
 
   const machines = new Map<string, Machine>();
   await Promise.all(

@@ -1,6 +1,5 @@
 import { availableParallelism } from "node:os";
 import pLimit from "p-limit";
-import type { Logger } from "pino";
 import { KeyedQueue } from "../async/keyed-queue.ts";
 import type { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
@@ -25,20 +24,14 @@ export class Transitions {
   readonly #host: Host;
   readonly #publisher: Publisher;
   readonly #catalog: Catalog;
-  readonly #logger: Logger;
   readonly #machines = new Map<string, Machine>();
   /** A burst waits here, and not inside the deadline of each VM's first answer. */
   readonly #launches = pLimit(LAUNCHES_PER_CORE * availableParallelism());
 
-  constructor(host: Host, publisher: Publisher, catalog: Catalog, logger: Logger) {
+  constructor(host: Host, publisher: Publisher, catalog: Catalog) {
     this.#host = host;
     this.#publisher = publisher;
     this.#catalog = catalog;
-    this.#logger = logger;
-  }
-
-  get runningCount(): number {
-    return this.#machines.size;
   }
 
   /** Makes `machine` the running sandbox's, and watches for its death. */
@@ -200,7 +193,7 @@ export class Transitions {
     const sandbox = this.#host.store.sandboxes.get(id);
     if (!sandbox || this.#machines.get(id) !== machine) return;
     const reason = recordLoss(this.#host.store, this.#publisher, sandbox, cause.message);
-    this.#logger.error(`Sandbox ${id} is lost. ${reason}`);
+    this.#host.logger.error(`Sandbox ${id} is lost. ${reason}`);
     await this.#destroyMachine(id, sandboxNotFound(id, reason));
   }
 }

@@ -1,4 +1,5 @@
 import type { BlockDaemon } from "@varve/ublk";
+import type { Logger } from "pino";
 import type { Background } from "../async/background.ts";
 import type { BootFiles } from "../host/boot-files.ts";
 import type { Compactor } from "../snapshots/compactor.ts";
@@ -12,5 +13,6 @@ export interface Host {
   readonly vmm: Vmm;
   readonly compactor: Compactor;
   readonly background: Background;
+  readonly logger: Logger;
   bootFiles(): Promise<BootFiles>;
 }

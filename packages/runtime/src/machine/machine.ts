@@ -3,7 +3,7 @@ import { setTimeout } from "node:timers/promises";
 import type { Attachment } from "@varve/ublk";
 import pLimit from "p-limit";
 import { allOrFirstFailure } from "../async/settle.ts";
-import { damagedLayer, RuntimeError } from "../errors.ts";
+import { damagedLayer, diskIsFull, RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import type { Content } from "../model.ts";
 import { isAtLimit, type Merge, withMerge } from "../snapshots/chains.ts";
@@ -19,6 +19,7 @@ import { type Range, readPageMap } from "./page-map.ts";
 import { saveTrace } from "./traces.ts";
 
 const DISK_FULL_RETRY_MS = 1000;
+const DISK_FULL_WARNING_MS = 60_000;
 /** A failure of the channel comes a moment before the process that caused it has ended. */
 const EXIT_NOTICE_MS = 1000;
 
@@ -49,8 +50,13 @@ export class Machine implements MergeTaker, AsyncDisposable {
     this.#disk = new MachineDisk(host, footprint, disk);
     this.#record = record;
     host.compactor.machines.add(this);
+    let warnedAt = 0;
     vm.onDiskFull(() =>
       host.background.run("resume a VM after a full disk", async () => {
+        if (Date.now() - warnedAt > DISK_FULL_WARNING_MS) {
+          warnedAt = Date.now();
+          host.logger.warn(`A VM waits for space. ${diskIsFull(host.store.directory.root, undefined).message}`);
+        }
         await host.background.sleep(DISK_FULL_RETRY_MS);
         await this.#turn(() => (this.#ended ? undefined : vm.resume()));
       }),

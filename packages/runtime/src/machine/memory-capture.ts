@@ -1,4 +1,4 @@
-import { isAllZero, readProcessMemory } from "@varve/native";
+import { alignedBuffer, isAllZero, readProcessMemory } from "@varve/native";
 import { LayerWriter, Stack } from "@varve/overlaybd";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { MemoryRegion } from "../vmm/vmm.ts";
@@ -65,8 +65,8 @@ export async function captureMemory(
     digest: false,
     sync: false,
   });
-  let [pages, spare] = [Buffer.allocUnsafeSlow(BATCH_BYTES), Buffer.allocUnsafeSlow(BATCH_BYTES)];
-  const scratch = Buffer.allocUnsafeSlow(earlier ? BATCH_BYTES : 0);
+  let [pages, spare] = [alignedBuffer(BATCH_BYTES), alignedBuffer(BATCH_BYTES)];
+  const scratch = alignedBuffer(earlier ? BATCH_BYTES : 0);
 
   const copy = async (batch: Range[] | undefined, into: Buffer): Promise<Range[]> => {
     if (!batch) return [];

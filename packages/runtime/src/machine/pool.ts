@@ -88,10 +88,6 @@ export class WarmPools implements AsyncDisposable {
     }
   }
 
-  counts(): Map<string, number> {
-    return new Map([...this.#pools].map(([id, pool]) => [id, pool.ready.size]));
-  }
-
   async [Symbol.asyncDispose](): Promise<void> {
     for (const pool of this.#pools.values()) while (pool.ready.size > 0) await this.#discard(pool);
   }

@@ -126,7 +126,7 @@ export class Templates {
       signal,
       onProgress,
     });
-    const shape = { cpuCount, memoryMiB, diskMiB: Math.ceil(image.virtualSize / 2 ** 20) };
+    const shape = { cpuCount, memoryMiB, diskMiB: Math.max(diskMiB ?? 0, Math.ceil(image.virtualSize / 2 ** 20)) };
 
     const inputs = JSON.stringify([image.digest, shape, (await host.bootFiles()).fingerprint]);
     const recipe = baseRecipe ?? createHash("sha256").update(inputs).digest("hex");
@@ -152,12 +152,12 @@ export class Templates {
       traces: [],
     };
     onProgress?.({ label: "Booting" });
-    const content = await this.#bootAndCapture(unbooted, lease, signal);
+    const content = await this.#bootAndCapture(unbooted, image.virtualSize, lease, signal);
     onProgress?.({ label: "Publishing" });
     return await this.#publish(name, recipe, content);
   }
 
-  async #bootAndCapture(unbooted: Content, lease: Lease, signal: AbortSignal): Promise<Content> {
+  async #bootAndCapture(unbooted: Content, imageBytes: number, lease: Lease, signal: AbortSignal): Promise<Content> {
     const { host } = this.#parts;
     const identity = { hostname: "template", defaults: unbooted.defaults };
     const step = <T>(work: Promise<T>): Promise<T> =>
@@ -168,6 +168,8 @@ export class Templates {
     let captured = unbooted;
     await using booted = await launch(host, unbooted);
     const guest = await step(booted.start(identity));
+    // An image that came as overlaybd has the size that it was converted with.
+    if (unbooted.diskMiB * 2 ** 20 > imageBytes) await step(guest.growDisk(unbooted.diskMiB * 2 ** 20));
     await step(guest.prepareTemplate());
     // What this reads into the guest's cache is then shared by all of the template's sandboxes.
     for (const argv of [SHELL, PYTHON]) await exercise(guest, argv);

@@ -14,7 +14,7 @@ import { LOG_FILE, QemuVm } from "./qemu-vm.ts";
 import { Qmp } from "./qmp.ts";
 import type { BootRequest, LoadRequest, Vm, Vmm, VmmIdentity } from "./vmm.ts";
 
-const LAUNCHER = join(import.meta.dirname, "../../build/varve-launch");
+export const LAUNCHER = join(import.meta.dirname, "../../build/varve-launch");
 
 const versionSchema = z.object({ qemu: z.object({ major: z.number(), minor: z.number(), micro: z.number() }) });
 const modelSchema = z.object({ model: z.object({ props: z.record(z.string(), z.unknown()) }) });

@@ -1,0 +1,105 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { closeSync, mkdtempSync, openSync } from "node:fs";
+import { open, readFile, rm } from "node:fs/promises";
+import { connect } from "node:net";
+import { join } from "node:path";
+import type { Readable } from "node:stream";
+import { Stack } from "@varve/overlaybd";
+import { Guest } from "@varve/runtime";
+import { findProgram } from "../../packages/runtime/src/host/programs.ts";
+import { keys, type PublishedBlob, snapshotDocumentSchema } from "../../packages/runtime/src/repository/documents.ts";
+import { inspectHostCpu } from "../../packages/runtime/src/vmm/host-cpu.ts";
+import { LAUNCHER } from "../../packages/runtime/src/vmm/qemu.ts";
+import { loadArguments, SOCKETS } from "../../packages/runtime/src/vmm/qemu-arguments.ts";
+import { Qmp } from "../../packages/runtime/src/vmm/qmp.ts";
+
+const CHUNK_BYTES = 2 ** 20;
+
+/** A snapshot as plain files, which is all that a VMM needs. */
+export interface PlainSnapshot {
+  readonly directory: string;
+  readonly cpuCount: number;
+  readonly memoryMiB: number;
+  readonly statePath: string;
+}
+
+async function flatten(layers: string[], path: string): Promise<void> {
+  await using stack = await Stack.open(layers);
+  await using file = await open(path, "w");
+  await file.truncate(stack.size);
+  const buffer = Buffer.alloc(CHUNK_BYTES);
+  for (const { position, length, zeroed } of stack.extents()) {
+    for (let done = 0; !zeroed && done < length; done += CHUNK_BYTES) {
+      const bytes = Math.min(CHUNK_BYTES, length - done);
+      await stack.read(position + done, bytes, buffer, 0);
+      await file.write(buffer, 0, bytes, position + done);
+    }
+  }
+  await file.sync();
+}
+
+export async function toPlainFiles(repository: string, snapshotId: string, directory: string): Promise<PlainSnapshot> {
+  const document = JSON.parse(await readFile(join(repository, keys.snapshot(snapshotId)), "utf8"));
+  const { disk, memory, cpuCount, memoryMiB } = snapshotDocumentSchema.parse(document).content;
+  if (!memory) throw new Error("The snapshot has no memory.");
+  const pathOf = ({ digest }: PublishedBlob): string => join(repository, keys.blob(digest));
+  await flatten(disk.map(pathOf), join(directory, "disk"));
+  await flatten(memory.layers.map(pathOf), join(directory, "memory"));
+  return { directory, cpuCount, memoryMiB, statePath: pathOf(memory.state) };
+}
+
+export interface BareVm extends AsyncDisposable {
+  /** From the spawn to the agent's first answer. */
+  readonly startMs: number;
+  /** QEMU's own snapshot: a migration of the stopped VM to a file. Gives the time that it took. */
+  saveFully(): Promise<number>;
+}
+
+/** The same QEMU as the product's, with the same devices, and nothing else of Varve. */
+export async function startBareVm(snapshot: PlainSnapshot): Promise<BareVm> {
+  await using cleanup = new AsyncDisposableStack();
+  const directory = mkdtempSync(join(snapshot.directory, "vm-"));
+  cleanup.defer(() => rm(directory, { recursive: true }));
+  const disk = { path: join(snapshot.directory, "disk"), frontEnd: "fuse" } as const;
+  const request = { ...snapshot, directory, disk, memoryPath: join(snapshot.directory, "memory"), stopped: false };
+  const args = loadArguments(request, inspectHostCpu()).map((argument) =>
+    // Its disk is cached, and it may start `cat`, which is how QEMU 7 migrates to a file.
+    argument.replace('"direct":true', '"direct":false').replace(/,(elevateprivileges|spawn)=deny/g, ""),
+  );
+  const program = findProgram("qemu-system-x86_64");
+  const state = cleanup.adopt(openSync(snapshot.statePath, "r"), closeSync);
+
+  const startedAt = performance.now();
+  const child = spawn(LAUNCHER, [...SOCKETS, "--", program, ...args], {
+    cwd: directory,
+    stdio: ["ignore", "ignore", "inherit", "pipe", state],
+  });
+  const exited = once(child, "exit");
+  cleanup.defer(async () => {
+    child.kill("SIGKILL");
+    await exited;
+  });
+  await once((child.stdio[3] as Readable).resume(), "close");
+  const defaults = { env: {}, user: "", workingDir: "" };
+  const options = { hostname: "bare", defaults, reseed: true, signal: AbortSignal.timeout(60_000) };
+  const guest = await Guest.connect(connect(join(directory, "agent")), options);
+  const startMs = performance.now() - startedAt;
+  cleanup.defer(() => guest.close());
+
+  const saveFully = async (): Promise<number> => {
+    const qmp = new Qmp(connect(join(directory, "qmp")));
+    await qmp.execute("migrate-set-capabilities", { capabilities: [{ capability: "events", state: true }] });
+    await qmp.execute("migrate-set-parameters", { "max-bandwidth": 2 ** 40 });
+    const finished = Promise.withResolvers<void>();
+    qmp.onEvent = (name, data) => {
+      if (name === "MIGRATION" && data?.status === "completed") finished.resolve();
+      if (name === "MIGRATION" && data?.status === "failed") finished.reject(new Error("The migration failed."));
+    };
+    const savingAt = performance.now();
+    await Promise.all([qmp.execute("stop"), qmp.execute("migrate", { uri: "exec:cat > full" }), finished.promise]);
+    return performance.now() - savingAt;
+  };
+  const resources = cleanup.move();
+  return { startMs, saveFully, [Symbol.asyncDispose]: () => resources.disposeAsync() };
+}

@@ -1,0 +1,15 @@
+import { expect, test } from "vitest";
+import { parseDuration, parseMebibytes, parseSize } from "../src/arguments.ts";
+
+test("sizes and durations are taken as people type them", () => {
+  expect(["512", "20GiB", "20 gb", "1.5K"].map(parseSize)).toEqual([512, 20 * 2 ** 30, 20 * 2 ** 30, 1536]);
+  expect(["512", "2G", "1.5 GiB"].map(parseMebibytes)).toEqual([512, 2048, 1536]);
+  expect(["300", "90s", "5m", "5 min", "1.5H", "30 days"].map(parseDuration)).toEqual([
+    300, 90, 300, 300, 5400, 2_592_000,
+  ]);
+});
+
+test.each(["", "-1", "5ms", "1 month", "1e3", "9".repeat(30)])("%j is neither", (text) => {
+  expect(() => parseDuration(text)).toThrow(/such as/);
+  expect(() => parseSize(text)).toThrow(/such as/);
+});

@@ -1,6 +1,7 @@
-import { existsSync } from "node:fs";
-import { mkdir, rename } from "node:fs/promises";
+import { constants, existsSync } from "node:fs";
+import { mkdir, open, rename } from "node:fs/promises";
 import { join } from "node:path";
+import { alignedBuffer } from "@varve/native";
 import type { BlockDaemon } from "@varve/ublk";
 import { runInGuest } from "../../lab/guest.ts";
 import { ublkAgainstLoop } from "../devices/ublk-reads.ts";
@@ -81,6 +82,7 @@ async function attachWithManyAndFew(context: BenchContext): Promise<Contest> {
 async function memoryPerDevice(context: BenchContext): Promise<Contest> {
   const attach = await diskFactory(context);
   const count = context.small ? 20 : 500;
+  const buffer = alignedBuffer(MIB);
   const value = async (): Promise<number> => {
     await using cleanup = new AsyncDisposableStack();
     const daemon = await startDaemon({ directory: context.directory, cleanup });
@@ -88,8 +90,9 @@ async function memoryPerDevice(context: BenchContext): Promise<Contest> {
     const before = (await daemon.statistics()).residentBytes;
     for (let device = 0; device < count; device++) {
       // Idle after use, not merely new.
-      const { path } = await attach(daemon);
-      await run("dd", `if=${path}`, `of=${path}`, "bs=1M", "count=1", "seek=1", "iflag=direct", "oflag=direct");
+      await using file = await open((await attach(daemon)).path, constants.O_RDWR | constants.O_DIRECT);
+      await file.read(buffer, 0, MIB, 0);
+      await file.write(buffer, 0, MIB / 16, MIB);
     }
     return ((await daemon.statistics()).residentBytes - before) / count / MIB;
   };

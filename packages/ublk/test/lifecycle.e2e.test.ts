@@ -1,11 +1,12 @@
 import { constants } from "node:fs";
-import { mkdtempDisposable, open, readdir, rename, writeFile } from "node:fs/promises";
+import { mkdtempDisposable, open, readdir, readFile, rename, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { expect, test } from "vitest";
 import { BlockDaemon } from "../src/index.ts";
 import { digest, KiB, MiB, mount, noise, readAt, until, writeAt } from "./support/io.ts";
+import { StallingRegistry } from "./support/registry.ts";
 import { contentOf, kill, Rig } from "./support/rig.ts";
 
 test("kills at random moments lose no acknowledged write, snapshot, attach or detach", async () => {
@@ -129,6 +130,19 @@ test("shutdown removes devices in use, and leaves no process or mount though ano
   expect(await rig.processes()).toEqual({});
   expect(await rig.mounts()).toEqual([]);
   expect(await readdir(join(rig.directory, "devices"))).toEqual([]);
+});
+
+test("shutdown does not wait for a registry that never answers", async () => {
+  await using registry = new StallingRegistry();
+  await using rig = await Rig.start("fuse");
+  const layer = await rig.layer(8 * MiB, [0, noise("remote", 8 * MiB)]);
+  const disk = await rig.attach({ lowers: [await registry.serve(layer.path)] });
+  registry.stall();
+  const failure = readAt(disk.path, 4 * MiB, 512).catch((error: Error) => error);
+  await until(() => registry.heldRequests > 0);
+  await rig.daemon.shutdown();
+  expect(await failure).toBeInstanceOf(Error);
+  expect(await readFile(join(rig.directory, "daemon.log"), "utf8")).toContain("The device was detached.");
 });
 
 test("when the daemon's own directory is full, attach fails, and devices go on and can be detached", async () => {

@@ -73,7 +73,7 @@ export class ServedDevice {
   }
 
   async close(): Promise<void> {
-    this.#volume.failToOpen(new DeviceError("DEVICE_NOT_FOUND", "The device was detached."));
+    this.#volume.abandon();
     await this.#exposure?.remove();
     using _ = this.#stack;
     // The device is gone either way, and its writes are where a crash would have left them.

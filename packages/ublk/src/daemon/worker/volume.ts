@@ -1,3 +1,4 @@
+import { setMaxListeners } from "node:events";
 import type { Disk } from "@varve/overlaybd";
 import type { Trace } from "../../devices.ts";
 import { DeviceError } from "../../errors.ts";
@@ -10,6 +11,7 @@ export class Volume implements BlockTarget {
   #disk: Disk | undefined;
   #opening = Promise.withResolvers<Disk>();
   #recorder: RangeRecorder | undefined;
+  readonly #abandoned = new AbortController();
   #flushesDeferred = false;
   readonly #waitingFlushes = new Set<() => void>();
   readonly #onError: (error: unknown) => void;
@@ -17,6 +19,7 @@ export class Volume implements BlockTarget {
   constructor(size: number, onError: (error: unknown) => void) {
     this.size = size;
     this.#onError = onError;
+    setMaxListeners(0, this.#abandoned.signal);
     this.#opening.promise.catch(() => {});
   }
 
@@ -36,6 +39,13 @@ export class Volume implements BlockTarget {
     this.#opening.reject(error);
   }
 
+  /** Fails the reads that wait, perhaps for a registry that is gone, so that the device can be removed. */
+  abandon(): void {
+    const reason = new DeviceError("DEVICE_NOT_FOUND", "The device was detached.");
+    this.failToOpen(reason);
+    this.#abandoned.abort(reason);
+  }
+
   async close(): Promise<void> {
     await this.#disk?.close({ flush: false });
   }
@@ -47,7 +57,7 @@ export class Volume implements BlockTarget {
 
   async read(position: number, length: number, target: Uint8Array, offset: number): Promise<void> {
     this.#recorder?.record(position, length, this.size);
-    await (this.#disk ?? (await this.disk)).read(position, length, target, offset);
+    await (this.#disk ?? (await this.disk)).read(position, length, target, offset, this.#abandoned.signal);
   }
 
   tryWrite(position: number, length: number, source: Uint8Array, offset: number): boolean {

@@ -55,7 +55,7 @@ function carry(from: Socket, to: Socket, wire: Wire, connectedAt: number): void 
       if (piece) to.write(piece, regulate);
       else to.end();
     }
-    if (queue.length > 0) setTimeout(deliver, queue[0].dueAt - performance.now());
+    if (queue.length > 0) setTimeout(deliver, Math.max(0, queue[0].dueAt - performance.now()));
   };
   const send = (piece?: Buffer): void => {
     const length = piece?.length ?? 0;

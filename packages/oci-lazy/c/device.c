@@ -26,7 +26,8 @@ static errcode_t transfer(io_channel channel, uint64_t block, int count, uint8_t
   for (size_t done = 0, length; done < total; done += length) {
     length = total - done < volume->capacity ? total - done : volume->capacity;
     if (source) memcpy(volume->bytes, source + done, length);
-    errcode_t error = call_device(volume, source ? volume->write : volume->read, block * channel->block_size + done, length);
+    uint64_t position = block * channel->block_size + done;
+    errcode_t error = call_device(volume, source ? volume->write : volume->read, position, length);
     if (error) return error;
     if (target) memcpy(target + done, volume->bytes, length);
   }

@@ -7,11 +7,17 @@
 #define ENTRIES_MAX (1 << 23)
 #define DOT_ENTRIES_SIZE 24
 
+// By name, because libext2fs does not tell these apart in a directory that lies in its inode.
+static bool is_listed(const struct ext2_dir_entry *entry) {
+  int length = ext2fs_dirent_name_len(entry);
+  return entry->inode && (length > 2 || memcmp(entry->name, "..", length) != 0);
+}
+
 static int list_entry(ext2_ino_t directory, int kind, struct ext2_dir_entry *entry, int offset, int size, char *block,
                       void *state) {
-  (void)directory, (void)offset, (void)size, (void)block;
+  (void)directory, (void)kind, (void)offset, (void)size, (void)block;
   List *list = state;
-  if (kind == DIRENT_DOT_FILE || kind == DIRENT_DOT_DOT_FILE) return 0;
+  if (!is_listed(entry)) return 0;
   list_add_string(list, entry->name, ext2fs_dirent_name_len(entry));
   list_add_number(list, entry->inode);
   list_add_number(list, ext2fs_dirent_file_type(entry));
@@ -111,11 +117,10 @@ typedef struct {
 
 static int remove_entry(ext2_ino_t directory, int kind, struct ext2_dir_entry *entry, int offset, int size, char *block,
                         void *state) {
-  (void)directory, (void)size, (void)block;
+  (void)directory, (void)kind, (void)size, (void)block;
   Removal *removal = state;
   if (offset == 0) removal->previous = NULL;
-  bool listed = entry->inode && kind != DIRENT_DOT_FILE && kind != DIRENT_DOT_DOT_FILE;
-  if (!listed || removal->doomed == removal->end || !*removal->doomed++) {
+  if (!is_listed(entry) || removal->doomed == removal->end || !*removal->doomed++) {
     removal->previous = entry;
     return 0;
   }

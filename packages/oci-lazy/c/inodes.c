@@ -65,7 +65,8 @@ static napi_value status(Call *call) {
   Inode inode;
   TRY(read_inode(fs, number, &inode));
   struct ext2_inode_large *fields = &inode.large;
-  uint32_t extra = inode_includes((size_t)EXT2_GOOD_OLD_INODE_SIZE + fields->i_extra_isize, i_mtime_extra) ? fields->i_mtime_extra : 0;
+  size_t fields_size = EXT2_GOOD_OLD_INODE_SIZE + fields->i_extra_isize;
+  uint32_t extra = inode_includes(fields_size, i_mtime_extra) ? fields->i_mtime_extra : 0;
   double numbers[] = {
       fields->i_mode,
       (uint32_t)fields->osd2.linux2.l_i_uid_high << 16 | fields->i_uid,
@@ -129,10 +130,14 @@ static napi_value set_content(Call *call) {
   return NULL;
 }
 
+static bool is_past_last_extent(errcode_t error) {
+  return error == EXT2_ET_EXTENT_NO_NEXT || error == EXT2_ET_NO_CURRENT_NODE;
+}
+
 static errcode_t map_at_end(ext2_extent_handle_t handle, struct ext2fs_extent *added) {
   struct ext2fs_extent last;
   errcode_t error = ext2fs_extent_get(handle, EXT2_EXTENT_LAST_LEAF, &last);
-  if (error == EXT2_ET_EXTENT_NO_NEXT || error == EXT2_ET_NO_CURRENT_NODE) return ext2fs_extent_insert(handle, 0, added);
+  if (is_past_last_extent(error)) return ext2fs_extent_insert(handle, 0, added);
   if (error) return error;
   if (last.e_lblk + last.e_len == added->e_lblk && last.e_pblk + last.e_len == added->e_pblk &&
       last.e_len + added->e_len <= EXT_INIT_MAX_LEN) {
@@ -192,7 +197,7 @@ static napi_value extents(Call *call) {
     list_add_number(&list, extent.e_len);
   }
   ext2fs_extent_free(handle);
-  if (error != EXT2_ET_EXTENT_NO_NEXT && error != EXT2_ET_NO_CURRENT_NODE) TRY(error ? error : EXT2_ET_EXTENT_LEAF_BAD);
+  if (!is_past_last_extent(error)) TRY(error ? error : EXT2_ET_EXTENT_LEAF_BAD);
   return list.array;
 }
 
@@ -242,7 +247,8 @@ static napi_value change_attribute(Call *call, bool removing) {
   struct ext2_xattr_handle *handle;
   TRY(ext2fs_xattrs_open(fs, number, &handle));
   errcode_t error = ext2fs_xattrs_read(handle);
-  if (!error) error = removing ? ext2fs_xattr_remove(handle, name) : ext2fs_xattr_set(handle, name, value.data, value.length);
+  if (!error && removing) error = ext2fs_xattr_remove(handle, name);
+  if (!error && !removing) error = ext2fs_xattr_set(handle, name, value.data, value.length);
   ext2fs_xattrs_close(&handle);
   TRY(error);
   return NULL;

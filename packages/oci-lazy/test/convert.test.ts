@@ -161,7 +161,7 @@ describe("a bad layer", () => {
     ["links to a directory", [directory("d"), hardlink("d/a", "d")], "INVALID", /hard link/],
     ["has a loop of links", [symlink("a", "b"), symlink("b", "a"), file("a/c")], "LIMIT", /40 symbolic links/],
     ["has a long name", [file("n".repeat(256))], "LIMIT", /255 bytes/],
-    ["has a long path", [file("n/".repeat(2048) + "n")], "LIMIT", /4095 bytes/],
+    ["has a long path", [file("n/".repeat(2049))], "LIMIT", /4095 bytes/],
     ["replaces the root", [file(".")], "INVALID", /root/],
     ["has a huge owner", [{ ...file("a"), pax: { uid: "4294967296" } }], "INVALID", /32 bits/],
     [

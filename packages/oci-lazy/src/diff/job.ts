@@ -28,7 +28,9 @@ class Side {
     if (inode === undefined) return undefined;
     const status = this.volume.status(inode);
     const type = TYPE_NAMES.get(status.mode & TYPE_MASK);
-    if (!type) throw new ImageError("IMAGE_INVALID", `the file system is damaged: inode ${inode} has no type`);
+    if (!type || (inode === ROOT_INODE && type !== "directory")) {
+      throw new ImageError("IMAGE_INVALID", `the file system is damaged: inode ${inode} has a wrong type`);
+    }
     return { ...status, inode, type };
   }
 

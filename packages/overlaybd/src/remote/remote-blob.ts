@@ -1,6 +1,6 @@
 import type { ByteSource } from "../byte-source.ts";
 import { checkRange, TransientError } from "./errors.ts";
-import { Attempts, type RetryPolicy } from "./retry.ts";
+import { Attempts, isTransient, type RetryPolicy } from "./retry.ts";
 
 export interface RangeResponse {
   /** The server ignored the range, and `body` is the whole blob. */
@@ -54,8 +54,10 @@ export async function* streamRange(
       let position = response.whole ? 0 : next;
       milestone ??= position;
       while (next < end) {
-        const { done, value } = await attempt.watch(pieces.next());
-        if (done) throw new TransientError(`the download was cut at byte ${position} of ${blob.size}`);
+        const { done, value } = await attempt.watch(pieces.next()).catch((cause) => {
+          throw isTransient(cause) ? cut(blob, position, cause) : cause;
+        });
+        if (done) throw cut(blob, position);
         const wanted = value.subarray(Math.max(0, next - position), end - position);
         position += value.length;
         next += wanted.length;
@@ -73,6 +75,11 @@ export async function* streamRange(
       await attempts.failed(error);
     }
   }
+}
+
+function cut({ size }: RemoteBlob, position: number, cause?: Error): TransientError {
+  const reason = cause ? ` (${cause.message})` : "";
+  return new TransientError(`the download was cut at byte ${position} of ${size}${reason}`, { cause });
 }
 
 /** Reads a blob with one request for each read. */

@@ -21,5 +21,6 @@ export { createMemoryFile, Mapping } from "./mappings.ts";
 export { KEEPER_PROGRAM, PacketSocket } from "./packets.ts";
 export { ProcessHandle, readProcessMemory, readProcessMemorySync } from "./process.ts";
 export { readAt } from "./reads.ts";
+export { hasUnreadOutput } from "./sockets.ts";
 export { readCached, writeFully } from "./transfers.ts";
 export { ReadableWatch } from "./watch.ts";

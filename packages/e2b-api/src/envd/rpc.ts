@@ -67,7 +67,8 @@ export class Rpc {
       const message = `The body is not a valid ${handler.method.input.name} message.`;
       return sendJson(response, 400, { code: "invalid_argument", message });
     }
-    response.writeHead(reply.status, Object.fromEntries(reply.header ?? []));
+    // It answers an unknown compression with 501.
+    response.writeHead(reply.status === 501 ? 415 : reply.status, Object.fromEntries(reply.header ?? []));
     if (reply.body) await sendBody(exchange, reply.body);
     else response.end();
   }

@@ -24,8 +24,8 @@ export class GuestHttpAgent extends Agent {
     done?: (error: Error | null, stream: Duplex) => void,
   ): undefined {
     connectTo(this.#guest, this.#sandboxId, Number(options.port)).then(
-      // Node's client calls `ref` on a connection that it reuses.
-      (stream) => done?.(null, Object.assign(stream, { ref: () => stream })),
+      // Node's client counts on both, as a socket has them.
+      (stream) => done?.(null, Object.assign(stream, { allowHalfOpen: false, ref: () => stream })),
       (error) => done?.(error, undefined as never),
     );
     return undefined;
@@ -34,12 +34,12 @@ export class GuestHttpAgent extends Agent {
   override keepSocketAlive(socket: Duplex): boolean {
     const destroy = (): void => void socket.destroy();
     const timer = setTimeout(destroy, IDLE_MS).unref();
-    socket.on("end", destroy).on("data", destroy);
+    socket.on("data", destroy);
     this.#idle.set(socket, () => {
       clearTimeout(timer);
-      socket.off("end", destroy).off("data", destroy);
+      socket.off("data", destroy);
     });
-    return true;
+    return !socket.readableEnded;
   }
 
   override reuseSocket(socket: Duplex, request: ClientRequest): void {

@@ -122,10 +122,12 @@ class FileWriter {
 
   async #publish(staged: number, size: number): Promise<void> {
     const batch = new Batch();
-    this.#planOwner(batch, staged);
-    this.#planAttributes(batch, staged);
     const link = batch.call(SYS.linkat, [staged, "", AT.FDCWD, this.#path, AT.EMPTY_PATH], { tolerate: "any" });
-    batch.call(SYS.utimensat, [AT.FDCWD, this.#path, TOUCH, link], { tolerate: "any" });
+    // These go by name, or watchers would hear of a file that has none. Each depends on the link's result, zero.
+    const { uid, gid } = this.#options.owner;
+    batch.call(SYS.fchownat, [link, this.#path, uid, gid, AT.SYMLINK_NOFOLLOW], { tolerate: "any" });
+    this.#planAttributes(batch, link);
+    batch.call(SYS.utimensat, [link, this.#path, TOUCH, 0], { tolerate: "any" });
     if ((await this.#channel.run(batch)).succeeded(link)) return;
     await this.#overwrite(size, (copy, fd) =>
       Array.from({ length: Math.ceil(size / COPY_BYTES_MAX) }, () =>
@@ -141,7 +143,8 @@ class FileWriter {
     const flags = O_SAFE | O.WRONLY | O.CREAT;
     const fd = batch.call(SYS.open, [this.#path, flags, FILE_MODE], { ...this.#about, opens: "for-batch" });
     const before = batch.call(SYS.fstat, [fd, structure(STAT_BYTES)], this.#about);
-    this.#planOwner(batch, fd);
+    // Some file systems have no owners to set.
+    batch.call(SYS.fchown, [fd, this.#options.owner.uid, this.#options.owner.gid], { tolerate: "any" });
     const reserving = { ...this.#about, tolerate: ERRNO.EOPNOTSUPP };
     const reserve = batch.call(SYS.fallocate, [fd, FALLOC_FL_KEEP_SIZE, 0, Math.max(size, 1)], reserving);
     const writes = planWrites(batch, fd);
@@ -164,7 +167,7 @@ class FileWriter {
     if (stale.length === 0 && !attributes?.values.size) return;
     await this.#amend((amendment, file) => {
       for (const name of stale) amendment.call(SYS.fremovexattr, [file, name], { tolerate: "any" });
-      this.#planAttributes(amendment, file);
+      this.#planAttributes(amendment);
     });
   }
 
@@ -174,16 +177,13 @@ class FileWriter {
     await this.#channel.run(batch);
   }
 
-  #planOwner(batch: Batch, fd: Argument): void {
-    // Some file systems have no owners to set.
-    batch.call(SYS.fchown, [fd, this.#options.owner.uid, this.#options.owner.gid], { tolerate: "any" });
-  }
-
-  #planAttributes(batch: Batch, fd: Argument): void {
+  #planAttributes(batch: Batch, flags: Argument = 0): void {
     const { prefix = "", values = [] } = this.#options.attributes ?? {};
     for (const [name, text] of values) {
       const value = Buffer.from(text);
-      batch.call(SYS.fsetxattr, [fd, prefix + name, value, value.length, 0], { subject: `Metadata of ${this.#path}` });
+      batch.call(SYS.setxattr, [this.#path, prefix + name, value, value.length, flags], {
+        subject: `Metadata of ${this.#path}`,
+      });
     }
   }
 

@@ -5,10 +5,13 @@ import type { Account } from "./accounts.ts";
 import { Batch, buffer } from "./batch.ts";
 import type { Channel } from "./channel.ts";
 import { type ProcessDefaults, resolvePath, SAVED_PATH_VARIABLE } from "./defaults.ts";
-import { makeDirectories, ROOT_OWNER } from "./directories.ts";
-import { O, O_SAFE, SYS } from "./linux.ts";
+import { closeDescriptor, makeDirectories, type Owner, ROOT_OWNER } from "./directories.ts";
+import { Describer } from "./entries.ts";
+import { AT, O, O_SAFE, SYS } from "./linux.ts";
 
 const TEXT_BYTES_MAX = 1 << 20;
+const OPEN_TREE_CLONE = 1;
+const RUN_DEPTH_MAX = 8;
 const PROFILE_SCRIPT = "/etc/profile.d/00-varve-path.sh";
 const RESTORE_PATH = `[ -z "\${${SAVED_PATH_VARIABLE}-}" ] || export PATH="$${SAVED_PATH_VARIABLE}"\n`;
 const OWN_HOSTS_LINE = /^127\.0\.1\.1\t.*\t# this sandbox$/m;
@@ -63,16 +66,38 @@ async function keepPathInLoginShells(channel: Channel): Promise<void> {
   await editText(channel, PROFILE_SCRIPT, () => `# Keeps the PATH that the command was given.\n${RESTORE_PATH}`);
 }
 
-export async function prepareImage(channel: Channel, account: Account, defaults: ProcessDefaults): Promise<void> {
-  const batch = new Batch();
-  for (const path of ["/tmp", "/run/lock"]) {
-    const made = batch.call(SYS.mkdir, [path, 0o777], { tolerate: "any" });
-    batch.call(SYS.fchmodat, [made, path, 0o1777], { tolerate: "any" });
+/** Services expect the directories that their packages made in /run, which the tmpfs there hides. */
+async function restoreRunDirectories(channel: Channel): Promise<void> {
+  const opening = new Batch();
+  const tree = opening.call(SYS.open_tree, [AT.FDCWD, "/", OPEN_TREE_CLONE | O.CLOEXEC], { opens: "for-session" });
+  const fd = (await channel.run(opening)).value(tree);
+  try {
+    const bare = `/proc/1/fd/${fd}`;
+    const entries = await new Describer(channel, {}).tree(`${bare}/run`, RUN_DEPTH_MAX);
+    await channel.runEach(entries, (batch, { kind, path, mode, uid, gid }) => {
+      if (kind === "directory") makeIfMissing(batch, path.slice(bare.length), mode, { uid, gid });
+      return undefined;
+    });
+  } finally {
+    closeDescriptor(channel, fd);
   }
+}
+
+/** Each later call takes mkdir's result for an argument that does not matter, and so is skipped if that fails. */
+function makeIfMissing(batch: Batch, path: string, mode: number, { uid, gid }: Owner): void {
+  const made = batch.call(SYS.mkdir, [path, 0], { tolerate: "any" });
+  batch.call(SYS.fchownat, [made, path, uid, gid, 0], { tolerate: "any" });
+  batch.call(SYS.fchmodat, [made, path, mode & 0o7777], { tolerate: "any" });
+}
+
+export async function prepareImage(channel: Channel, account: Account, defaults: ProcessDefaults): Promise<void> {
+  await whereItCanBeDone(restoreRunDirectories(channel));
+  const batch = new Batch();
+  for (const path of ["/tmp", "/run/lock"]) makeIfMissing(batch, path, 0o1777, ROOT_OWNER);
+  makeIfMissing(batch, "/root", 0o700, ROOT_OWNER);
   await channel.run(batch);
   const directories = [
     { path: posix.dirname(PROFILE_SCRIPT), owner: ROOT_OWNER },
-    { path: "/root", owner: ROOT_OWNER },
     ...(defaults.workingDir ? [{ path: resolvePath("", account, defaults), owner: account }] : []),
   ];
   for (const { path, owner } of directories) {

@@ -36,7 +36,7 @@ export const SYS = {
   statfs: 137,
   sync: 162,
   sethostname: 170,
-  fsetxattr: 190,
+  setxattr: 188,
   getxattr: 191,
   listxattr: 194,
   flistxattr: 196,
@@ -77,7 +77,7 @@ export const O = {
 /** Whatever lies at a path, opening it so neither waits for a peer nor takes a terminal. */
 export const O_SAFE = O.CLOEXEC | O.NONBLOCK | O.NOCTTY;
 
-export const AT = { FDCWD: -100, REMOVEDIR: 0x200, EMPTY_PATH: 0x1000 } as const;
+export const AT = { FDCWD: -100, SYMLINK_NOFOLLOW: 0x100, REMOVEDIR: 0x200, EMPTY_PATH: 0x1000 } as const;
 export const PATH_MAX = 4096;
 export const STAT_BYTES = 144;
 export const STATFS_BYTES = 120;

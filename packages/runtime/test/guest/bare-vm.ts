@@ -1,7 +1,7 @@
 // An emulated VM with nothing of the runtime around it, on a root file system that holds only BusyBox.
 import { execFile, spawn } from "node:child_process";
 import { once } from "node:events";
-import { copyFile, mkdir, mkdtemp, rm, symlink, writeFile } from "node:fs/promises";
+import { copyFile, mkdir, mkdtemp, rm, symlink, truncate, writeFile } from "node:fs/promises";
 import { connect, type Socket } from "node:net";
 import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
@@ -34,7 +34,9 @@ async function makeDisk(directory: string, files: Record<string, string>): Promi
     await mkdir(dirname(join(root, path)), { recursive: true });
     await writeFile(join(root, path), text);
   }
-  await run("/sbin/mke2fs", ["-q", "-t", "ext4", "-b", "4096", "-d", root, disk, "2G"]);
+  await run("/sbin/mke2fs", ["-q", "-t", "ext4", "-b", "4096", "-d", root, disk, "1G"]);
+  // Leaves the file system room to grow.
+  await truncate(disk, 2 * 2 ** 30);
   return disk;
 }
 

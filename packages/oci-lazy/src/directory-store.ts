@@ -1,5 +1,5 @@
 import { constants } from "node:fs";
-import { mkdir, open, readdir, rm, stat, utimes } from "node:fs/promises";
+import { mkdir, open, readdir, readFile, rm, stat } from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { lock } from "@varve/native";
 import { ifExists } from "./errors.ts";
@@ -8,6 +8,8 @@ import type { Content } from "./oci/content.ts";
 import { renameDurably } from "./oci/files.ts";
 import { blobName } from "./oci/layout.ts";
 
+const KEYS = ".varve/keys.v1";
+const KEY = /^[0-9a-f]{64}$/;
 const IN_USE_MS = 3_600_000;
 const BINDING = /^(sha256:[0-9a-f]{64}) (\d+)\n$/;
 
@@ -23,14 +25,14 @@ export class DirectoryLayerStore implements LayerStore {
   }
 
   async obtain(key: string, produce: (directory: string) => Promise<LayerFile>, signal?: AbortSignal): Promise<Layer> {
-    if (!/^[0-9a-f]{64}$/.test(key)) throw new TypeError("A layer's key is 64 hexadecimal digits.");
-    const path = join(this.#directory, ".varve", "keys.v1", key);
+    if (!KEY.test(key)) throw new TypeError("A layer's key is 64 hexadecimal digits.");
+    const path = join(this.#directory, KEYS, key);
     await mkdir(dirname(path), { recursive: true });
     await using binding = await open(path, constants.O_RDWR | constants.O_CREAT);
     await lock(binding.fd, "exclusive", signal);
     const [, digest, size] = BINDING.exec(await binding.readFile("utf8")) ?? [];
     if (digest && (await ifExists(stat(this.#pathOf(digest))))?.size === Number(size)) {
-      await utimes(this.#pathOf(digest), new Date(), new Date());
+      await binding.utimes(new Date(), new Date());
       return this.#layer({ digest, size: Number(size) });
     }
 
@@ -54,16 +56,18 @@ export class DirectoryLayerStore implements LayerStore {
    * It is for a directory that serves as a cache, and would break the images of a layout.
    */
   async trim(limitBytes: number): Promise<void> {
-    const directory = join(this.#directory, "blobs", "sha256");
-    const blobs: { path: string; size: number; usedAt: number }[] = [];
-    for (const name of (await ifExists(readdir(directory))) ?? []) {
-      const status = await ifExists(stat(join(directory, name)));
-      if (status) blobs.push({ path: join(directory, name), size: status.size, usedAt: status.mtimeMs });
+    const blobs = new Map<string, { size: number; usedAt: number }>();
+    for (const key of (await ifExists(readdir(join(this.#directory, KEYS)))) ?? []) {
+      const path = join(this.#directory, KEYS, key);
+      const [, digest, size] = (KEY.test(key) && BINDING.exec(await readFile(path, "utf8"))) || [];
+      if (!digest) continue;
+      const usedAt = Math.max((await stat(path)).mtimeMs, blobs.get(digest)?.usedAt ?? 0);
+      blobs.set(digest, { size: Number(size), usedAt });
     }
     let total = 0;
-    for (const { path, size, usedAt } of blobs.sort((a, b) => b.usedAt - a.usedAt)) {
+    for (const [digest, { size, usedAt }] of [...blobs].sort(([, a], [, b]) => b.usedAt - a.usedAt)) {
       total += size;
-      if (total > limitBytes && usedAt < Date.now() - IN_USE_MS) await rm(path, { force: true });
+      if (total > limitBytes && usedAt < Date.now() - IN_USE_MS) await rm(this.#pathOf(digest), { force: true });
     }
   }
 

@@ -65,9 +65,10 @@ describe("conversion", () => {
     const store = new CountingStore();
     const layout = await layoutOf(BASE, TOP);
     const digests = await digestsOf(layout, { store });
-    utimesSync(new Layout(store.directory).path({ digest: digests[0] }), 0, 0);
+    for (const path of filesWithContent(store.directory)) utimesSync(path, 0, 0);
+    await digestsOf(await layoutOf(BASE), { store });
     await store.trim(0);
-    expect(readdirSync(join(store.directory, "blobs/sha256"))).toEqual([digests[1].slice(7)]);
+    expect(readdirSync(join(store.directory, "blobs/sha256"))).toEqual([digests[0].slice(7)]);
     expect([await digestsOf(layout, { store }), store.produced]).toEqual([digests, 3]);
   });
 

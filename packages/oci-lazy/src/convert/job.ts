@@ -5,6 +5,7 @@ import { ImageError } from "../errors.ts";
 import { ScratchDevice } from "../ext4/scratch-device.ts";
 import type { Device } from "../ext4/volume.ts";
 import { WritableVolume } from "../ext4/writable-volume.ts";
+import { exitIfOrphaned } from "../jobs/channel.ts";
 import type { ConvertRequest } from "../jobs/protocol.ts";
 import { type TarInput, TarReader } from "../tar/reader.ts";
 import { applyLayer } from "./apply.ts";
@@ -34,8 +35,10 @@ export async function convertLayer(request: ConvertRequest, below: Device | unde
   const size = volume.finish(request.groupsMin);
   const options = { size, uuid, parentUuid, compression: COMPRESSION, tar: true, sync: false };
   await using writer = await LayerWriter.create(output, options);
-  for (const { position, bytes } of device.changes(Buffer.allocUnsafe(BUFFER_SIZE)))
+  for (const { position, bytes } of device.changes(Buffer.allocUnsafe(BUFFER_SIZE))) {
+    exitIfOrphaned();
     await writer.write(position, bytes);
+  }
   return await writer.finish();
 }
 

@@ -69,7 +69,10 @@ export class Volume {
 
   attributes(inode: number): Map<string, string> {
     const flat = ext4.attributes(this.handle, inode);
-    return new Map(Array.from({ length: flat.length / 2 }, (_, at) => [flat[2 * at], flat[2 * at + 1]]));
+    const attributes = new Map(Array.from({ length: flat.length / 2 }, (_, at) => [flat[2 * at], flat[2 * at + 1]]));
+    // This one is the content of a small file, where that is kept in its inode.
+    attributes.delete("system.data");
+    return attributes;
   }
 
   /** Triples of a block of the file, a block of the device and a count, unless the file is mapped in an older way. */

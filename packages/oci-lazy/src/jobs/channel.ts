@@ -6,10 +6,16 @@ import { CHANNEL_FD, type JobMessage, type JobStart } from "./protocol.ts";
 /** Metadata lies in runs, so one round trip fetches several blocks. */
 const CLUSTER_SIZE = 32 * 1024;
 const CLUSTERS_MAX = 1024;
+const PARENT_PID = process.ppid;
 
 /** Nobody is left to report to, or to want the result. */
 function orphaned(): never {
   process.exit(1);
+}
+
+/** For long work that has nothing to say on the channel, and so would not notice. */
+export function exitIfOrphaned(): void {
+  if (process.ppid !== PARENT_PID) orphaned();
 }
 
 export function receiveStart(): JobStart {

@@ -297,6 +297,27 @@ describe("on disk", () => {
     expect(await holds(cache.source(blob), bytes)).toBe(true);
   });
 
+  test("goes on caching in the room that it has when the disk takes no more", async () => {
+    const server = await BlobServer.start();
+    const blob = server.add("blob", noise(MIB));
+    const options = {
+      directory: scratch()(),
+      limitBytes: 8 * MIB,
+      url: blob.name,
+      size: blob.size,
+      seed: 1,
+      reads: 200,
+    };
+    const args = [`--fsize=${14 * CHUNK}`, process.execPath, READER, JSON.stringify(options)];
+    const env = { ...process.env, NODE_DISABLE_COMPILE_CACHE: "1" };
+    expect(await once(spawn("prlimit", args, { env, stdio: ["ignore", "ignore", "inherit"] }), "exit")).toEqual([
+      0,
+      null,
+    ]);
+    expect(server.requests.length).toBeGreaterThan(16);
+    expect(server.requests.length).toBeLessThan(150);
+  });
+
   test("shrinks to a lower limit", async () => {
     const server = await BlobServer.start();
     const directory = scratch()();

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { setImmediate } from "node:timers/promises";
 import { alignedBuffer } from "@varve/native";
 import { Disk, LayerWriter, Stack } from "@varve/overlaybd";
-import { findExtent } from "../../packages/overlaybd/src/extents/extent-index.ts";
+import { findExtent, type IndexArrays } from "../../packages/overlaybd/src/extents/extent-index.ts";
 import { LENGTH_MASK, WORDS } from "../../packages/overlaybd/src/extents/extents.ts";
 import { baselineInC, dealtLayers, PAGE, perSecond, randomNumbers, realPages, shuffled } from "../layers/workloads.ts";
 import { type BenchContext, elapsedMs, type Row } from "../row.ts";
@@ -24,6 +24,19 @@ function binarySearch(extents: Uint32Array, sector: number): number {
     else low = middle + 1;
   }
   return low * WORDS;
+}
+
+// Each side has a loop of its own, so that neither pays for a call that cannot be inlined.
+function searchAll(extents: Uint32Array, sectors: Uint32Array): number {
+  let sum = 0;
+  for (let i = 0; i < sectors.length; i++) sum ^= binarySearch(extents, sectors[i]);
+  return sum;
+}
+
+function lookUpAll(index: IndexArrays, sectors: Uint32Array): number {
+  let sum = 0;
+  for (let i = 0; i < sectors.length; i++) sum ^= findExtent(index, sectors[i]);
+  return sum;
 }
 
 /** Gives the place of the first page from `first` on that is not cached. */
@@ -87,15 +100,13 @@ export const rows: Row[] = [
       const sectors = randomNumbers(context.small ? 10_000 : 1_000_000, stack.size / 512);
       context.note(`${index.extents.length / WORDS} mappings; both sides are TypeScript over the same array`);
       const sums = new Set<number>();
-      const rate = (find: (sector: number) => number): number =>
+      const agreeing = (search: () => number): number =>
         perSecond(sectors.length, () => {
-          let sum = 0;
-          for (let i = 0; i < sectors.length; i++) sum ^= find(sectors[i]);
-          if (sums.add(sum).size > 1) throw new Error("The two searches disagree.");
+          if (sums.add(search()).size > 1) throw new Error("The two searches disagree.");
         });
       return {
-        value: () => rate((sector) => findExtent(index, sector)),
-        baseline: () => rate((sector) => binarySearch(index.extents, sector)),
+        value: () => agreeing(() => lookUpAll(index, sectors)),
+        baseline: () => agreeing(() => searchAll(index.extents, sectors)),
       };
     },
   },

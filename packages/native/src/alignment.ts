@@ -2,7 +2,7 @@ import { addon } from "./addon.ts";
 
 const native = addon as {
   alignmentGap(bytes: Uint8Array, alignment: number): number;
-  alignmentPreferHugePages(bytes: Uint32Array): void;
+  alignmentPreferHugePages(bytes: Uint8Array): void;
 };
 
 const PAGE = 4096;
@@ -21,9 +21,10 @@ export function alignedBuffer(length: number): Buffer {
 /** Zeroed words in shared memory, for reading at random. A large table asks for huge pages, which spare TLB misses. */
 export function sharedTable(words: number): Uint32Array {
   if (4 * words < HUGE_PAGE) return new Uint32Array(new SharedArrayBuffer(4 * words));
-  // The padding is never touched, so it takes no memory.
-  const memory = new SharedArrayBuffer(4 * words + HUGE_PAGE);
-  const table = new Uint32Array(memory, native.alignmentGap(new Uint8Array(memory), HUGE_PAGE), words);
-  native.alignmentPreferHugePages(table);
-  return table;
+  const bytes = Math.ceil((4 * words) / HUGE_PAGE) * HUGE_PAGE;
+  // The padding for alignment is never touched, so it takes no memory.
+  const memory = new Uint8Array(new SharedArrayBuffer(bytes + HUGE_PAGE));
+  const start = native.alignmentGap(memory, HUGE_PAGE);
+  native.alignmentPreferHugePages(memory.subarray(start, start + bytes));
+  return new Uint32Array(memory.buffer, start, words);
 }

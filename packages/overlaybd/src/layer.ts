@@ -55,6 +55,8 @@ async function describe(blob: ByteSource, log: ByteSource | undefined, signal?: 
   if (!(flags & Flag.data)) throw invalidArgument(`${blob.name} is an index file. Give it with its data file.`);
   if (flags & Flag.sparse && flags & Flag.hybrid)
     throw corrupt(stream.name, 28, "it claims to be both sparse and hybrid");
+  if (flags & Flag.sealed && log)
+    throw invalidArgument(`${log.name} is not the index file of ${blob.name}, which needs none.`);
   if (flags & Flag.sealed) return found("committed", await readTrailer(stream, signal));
   // Whatever ends a writable layer is a guest's data, even if it looks like a trailer.
   if (flags & Flag.sparse && (log || stream.size === HEADER_BYTES + header.size)) return found("sparse", header);
@@ -151,7 +153,7 @@ export class Layer implements Identity, AsyncDisposable {
   async readIndex(signal?: AbortSignal): Promise<Extents> {
     await using _ = this.references.hold();
     if (this.kind === "sparse") return readSparseIndex(this.stream, this.size);
-    if (this.#log && this.kind !== "committed") return await readLoggedIndex(this.stream, this.#log, signal);
+    if (this.#log) return await readLoggedIndex(this.stream, this.#log, signal);
     return await readSealedIndex(this.stream, this.#description.header, signal);
   }
 

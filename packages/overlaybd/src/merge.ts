@@ -99,7 +99,7 @@ async function copyExtents(extents: Extents, view: View, writer: LayerWriter, op
 /**
  * Writes one layer that reads as a run of adjacent layers does, and holds only their live data, in the device's order.
  * With a single input, this is a commit. By default it takes the top layer's `uuid` and the bottom one's `parentUuid`.
- * It works in slices of about a millisecond, and compresses on other threads.
+ * It works in slices of a megabyte, and compresses on other threads.
  */
 export async function mergeLayers(
   inputs: readonly LayerInput[],

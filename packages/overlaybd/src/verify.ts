@@ -28,10 +28,10 @@ export async function verifyLayer(input: LayerInput, { signal, onProgress }: Wor
   const { encodings, header: trailer } = layer.share();
   await layer.readIndex(signal);
   // Reading needs only one of each pair of a header and a trailer.
-  if (layer.kind === "committed" || layer.kind === "sealed") {
+  if (layer.kind === "committed") {
     const header = await readHeader(stream, signal);
-    if (header.size !== trailer.size || header.uuid !== trailer.uuid) {
-      throw corrupt(stream.name, stream.size - HEADER_BYTES, "its trailer and its header disagree");
+    if (header.size !== 0 && header.size !== trailer.size) {
+      throw corrupt(stream.name, stream.size - HEADER_BYTES, "its trailer and its header disagree on the size");
     }
   }
   if (encodings.zfile) {

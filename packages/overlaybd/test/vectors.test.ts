@@ -2,7 +2,7 @@ import { createHash } from "node:crypto";
 import { closeSync, ftruncateSync, openSync, readFileSync, writeSync } from "node:fs";
 import { describe, expect, test } from "vitest";
 import { decoded, readEncodings } from "../src/blob.ts";
-import { Disk, Layer, type LayerInput, mergeLayers, openFile, parseTrace, Stack } from "../src/index.ts";
+import { Disk, Layer, type LayerInput, mergeLayers, openFile, parseTrace, Stack, verifyLayer } from "../src/index.ts";
 import { tarFooter, tarHeader } from "../src/tar.ts";
 import { contents, MIB, scratch, sha256, vector } from "./support.ts";
 
@@ -47,6 +47,7 @@ describe("what upstream wrote", () => {
     await using stack = await Stack.open(inputsOf(expected));
     expect(stack.size).toBe(expected.virtualSize);
     expect(await streamedHash(stack)).toBe(expected.sha256);
+    for (const layer of stack.layers) await verifyLayer(layer);
     for (const field of ["uuid", "parentUuid", "userTag"] as const) {
       if (expected[field]) expect(stack.layers.at(-1)?.[field]).toBe(expected[field]);
     }

@@ -1,4 +1,4 @@
-import { close, fdatasync, fstatSync, ftruncateSync, open, readSync } from "node:fs";
+import { close, constants, fdatasync, fstatSync, ftruncateSync, open, readSync } from "node:fs";
 import { stat } from "node:fs/promises";
 import { promisify } from "node:util";
 import { dataExtents, MappedWriter, punchHoleSync, readAt, readCached, reserveSync, writeFully } from "@varve/native";
@@ -32,7 +32,13 @@ export class LocalFile implements WritableFile {
   static async open(path: string, flags: "r" | "r+"): Promise<LocalFile> {
     // Opening a FIFO would wait for a writer.
     if (!(await attempt(`open ${path}`, stat(path))).isFile()) throw invalidArgument(`${path} is not a regular file.`);
-    const fd = await attempt(`open ${path}`, promisify(open)(path, flags));
+    const opening = (extra: number): Promise<number> =>
+      promisify(open)(path, (flags === "r" ? constants.O_RDONLY : constants.O_RDWR) | extra);
+    // Keeping the access time costs a twentieth of a cached read. Only the file's owner may skip it.
+    const fd = await attempt(
+      `open ${path}`,
+      opening(constants.O_NOATIME).catch(() => opening(0)),
+    );
     return new LocalFile(path, fd, fstatSync(fd).size);
   }
 

@@ -1,4 +1,4 @@
-import { dirname } from "node:path";
+import { dirname, resolve } from "node:path";
 import { invalidArgument, OverlaybdError, systemCode } from "../errors.ts";
 import { Layer } from "../layer.ts";
 import { Serial } from "../tasks.ts";
@@ -15,6 +15,11 @@ interface Superseded {
   readonly generation: Generation;
   readonly isLayer: boolean;
   readonly layerPath?: string;
+}
+
+/** Only a layer that was sealed in place is still an upper's file. Whoever made any other makes it durable. */
+function pathOf(layer: Layer | undefined): string | undefined {
+  return layer?.kind === "sealed" ? resolve(layer.name) : undefined;
 }
 
 /** The directory of a disk's writable layer: the generation being written, and the order in which files become durable. */
@@ -61,7 +66,7 @@ export class Upper {
     // These were sealed, or about to be, but the caller has not stacked them.
     for (const older of generations.toReversed()) await absorb(active, older, signal);
     const superseded = [
-      ...stacked.map((generation) => ({ generation, isLayer: true, layerPath: layerOf(generation)?.name })),
+      ...stacked.map((generation) => ({ generation, isLayer: true, layerPath: pathOf(layerOf(generation)) })),
       ...generations.map((generation) => ({ generation, isLayer: false })),
     ];
     undo.move();
@@ -140,7 +145,9 @@ export class Upper {
     const superseded = [...this.#superseded];
     const pending = active.beginFlush();
     try {
-      for (const { generation, isLayer } of superseded) if (isLayer) await generation.data.sync();
+      // A layer with no other name has been merged away and deleted.
+      for (const { generation, isLayer } of superseded)
+        if (isLayer && generation.data.links() > 1) await generation.data.sync();
       await pending.syncData();
     } catch (error) {
       throw await this.#fail(error);

@@ -8,7 +8,10 @@ PACKAGES=(
   gcc make libc6-dev liburing-dev libzstd-dev liblz4-dev libext2fs-dev
   qemu-system-x86 mmdebstrap debian-archive-keyring kmod zstd xz-utils e2fsprogs ca-certificates curl
 )
-TEST_PACKAGES=(busybox-static fio bindfs docker-registry umoci skopeo buildah cpio python3-venv)
+TEST_PACKAGES=(
+  busybox-static fio bindfs iproute2 util-linux tmux python3 python3-venv
+  docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl
+)
 
 say() { printf 'setup: %s\n' "$*" >&2; }
 fail() { say "$*"; exit 1; }
@@ -92,6 +95,8 @@ install_dependencies() {
 }
 
 install_test_servers() {
+  # Older releases have it in QEMU's own package.
+  [[ -x /usr/lib/qemu/virtiofsd ]] || install_packages virtiofsd
   [[ -x .varve/tools/bin/minio ]] && return
   if conda_client >/dev/null; then
     conda_install .varve/tools minio-server

@@ -158,7 +158,8 @@ test(`a walk of ${STEPS} steps from seed ${SEED} agrees with its model`, { timeo
   await startKeeper(first);
   walk.add(first, {});
 
-  for (const [index, step] of fc.sample(stepArbitrary, { seed: SEED, numRuns: STEPS, unbiased: true }).entries()) {
+  const steps = await fc.sample(stepArbitrary, { seed: SEED, numRuns: STEPS, unbiased: true });
+  for (const [index, step] of steps.entries()) {
     await walk.take(step).catch((cause) => {
       throw new Error(`Step ${index} failed: ${JSON.stringify(step)}\n${server.log}`, { cause });
     });

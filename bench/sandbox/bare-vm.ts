@@ -62,7 +62,7 @@ export async function startBareVm(snapshot: PlainSnapshot): Promise<BareVm> {
   const directory = mkdtempSync(join(snapshot.directory, "vm-"));
   cleanup.defer(() => rm(directory, { recursive: true }));
   const disk = { path: join(snapshot.directory, "disk"), frontEnd: "fuse" } as const;
-  const request = { ...snapshot, directory, disk, memoryPath: join(snapshot.directory, "memory"), stopped: false };
+  const request = { ...snapshot, directory, disk, memoryPath: join(snapshot.directory, "memory") };
   const args = loadArguments(request, inspectHostCpu()).map((argument) =>
     // Its disk is cached, and it may start `cat`, which is how QEMU 7 migrates to a file.
     argument.replace('"direct":true', '"direct":false').replace(/,(elevateprivileges|spawn)=deny/g, ""),

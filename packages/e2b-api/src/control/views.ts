@@ -22,7 +22,19 @@ export function connection(sandbox: SandboxInfo, domain: string): object {
 export function listed(sandbox: SandboxInfo): object {
   const { cpuCount, memoryMiB: memoryMB, diskMiB: diskSizeMB, state, metadata, pause } = sandbox;
   const times = { startedAt: iso(sandbox.startedAt), endAt: iso(sandbox.endsAt) };
-  return { ...identity(sandbox), ...times, cpuCount, memoryMB, diskSizeMB, state, metadata, safety: pause?.safety };
+  // A pause never expires. Python's SDK needs both fields even so.
+  const retention = { pausedRetentionSeconds: null, expiresAt: null };
+  return {
+    ...identity(sandbox),
+    ...times,
+    ...retention,
+    cpuCount,
+    memoryMB,
+    diskSizeMB,
+    state,
+    metadata,
+    safety: pause?.safety,
+  };
 }
 
 export function detail(sandbox: SandboxInfo, domain: string): object {

@@ -8,7 +8,17 @@ export const DEBIAN_SUITE = "bookworm";
 /** Raise it with any change below, and servers build `base` again. */
 export const BASE_IMAGE_VERSION = 1;
 
-const PACKAGES = ["ca-certificates", "curl", "git", "iproute2", "procps", "python-is-python3", "python3", "sudo"];
+const PACKAGES = [
+  "ca-certificates",
+  "curl",
+  "git",
+  "iproute2",
+  "mount",
+  "procps",
+  "python-is-python3",
+  "python3",
+  "sudo",
+];
 const LEFT_OUT = ["doc", "info", "locale", "man"].map((name) => `/usr/share/${name}/*`);
 
 const SANDBOX_FILES = [

@@ -85,6 +85,10 @@ export async function recover(host: Host, publisher: Publisher): Promise<Map<str
     await rm(join(store.directory.scratch, name), { recursive: true, force: true });
   }
   discardUnsynced(host, publisher);
+  // A build names its template only after publishing it, so these were cut off.
+  for (const snapshot of store.snapshots.unpublished()) {
+    if (snapshot.kind === "template" && snapshot.durability !== "published") store.snapshots.remove(snapshot);
+  }
 
   const machines = new Map<string, Machine>();
   await Promise.all(

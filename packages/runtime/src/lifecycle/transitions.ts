@@ -1,6 +1,7 @@
 import { availableParallelism } from "node:os";
 import pLimit from "p-limit";
 import { KeyedQueue } from "../async/keyed-queue.ts";
+import { within } from "../async/settle.ts";
 import type { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { newId } from "../ids.ts";
@@ -17,6 +18,7 @@ import { recordLoss } from "./loss.ts";
 import { sandboxNotFound, sandboxPaused } from "./states.ts";
 
 const LAUNCHES_PER_CORE = 2;
+const WAKE_MS = 10_000;
 
 /** What each change of state does. The caller holds the sandbox's turn, and has checked that the change is allowed. */
 export class Transitions {
@@ -55,19 +57,25 @@ export class Transitions {
   }
 
   /** Starts a new sandbox on `warm`, or else on a new machine. The caller keeps the content's blobs meanwhile. */
-  async create(content: Content, settings: Settings, timeoutMs: number, warm?: Machine): Promise<SandboxRecord> {
-    const id = newId();
-    return this.turns.run(id, async () => {
-      await using undo = new AsyncDisposableStack();
-      const machine = undo.use(await this.#start(id, settings, content, warm));
-      const now = Date.now();
-      const standing = { state: "running", machineId: machine.id } as const;
-      const record = { id, startedAt: now, endsAt: now + timeoutMs, settings, standing };
-      this.#host.store.sandboxes.insert(record);
-      undo.move();
-      this.own(id, machine);
-      return record;
-    });
+  create(content: Content, settings: Settings, timeoutMs: number, warm?: Machine): Promise<SandboxRecord> {
+    // Nobody else knows the sandbox yet. The turn is for a shutdown to wait on.
+    return this.turns.run(newId(), () => this.#create(content, settings, timeoutMs, warm));
+  }
+
+  async #create(content: Content, settings: Settings, timeoutMs: number, warm?: Machine): Promise<SandboxRecord> {
+    await using undo = new AsyncDisposableStack();
+    // A warm VM may have died unnoticed. If the snapshot is to blame, a new one will say so.
+    const woken = warm && (await this.#wake(warm, settings).catch(() => undefined));
+    const id = woken?.id ?? newId();
+    const machine = undo.use(woken ?? (await this.#start(id, settings, content)));
+    this.#host.background.signal.throwIfAborted();
+    const now = Date.now();
+    const standing = { state: "running", machineId: machine.id } as const;
+    const record = { id, startedAt: now, endsAt: now + timeoutMs, settings, standing };
+    this.#host.store.sandboxes.insert(record);
+    undo.move();
+    this.own(id, machine);
+    return record;
   }
 
   async pause(sandbox: SandboxRecord, memory: boolean): Promise<void> {
@@ -137,21 +145,22 @@ export class Transitions {
     this.#machines.clear();
   }
 
-  async #start(id: string, settings: Settings, content: Content, warm?: Machine): Promise<Machine> {
-    const identity = identityOf(id, settings, content);
-    const start = async (machine: Machine): Promise<Machine> => {
+  async #wake(machine: Machine, settings: Settings): Promise<Machine> {
+    await using undo = new AsyncDisposableStack();
+    const { env } = identityOf(machine.id, settings, machine.content).defaults;
+    await within(WAKE_MS, undo.use(machine).wake(env), () => new Error("The VM did not wake."));
+    undo.move();
+    return machine;
+  }
+
+  #start(id: string, settings: Settings, content: Content): Promise<Machine> {
+    return this.#launches(async () => {
+      this.#host.background.signal.throwIfAborted();
       await using undo = new AsyncDisposableStack();
-      await undo.use(machine).start(identity, { stopped: machine === warm });
+      const machine = undo.use(await launch(this.#host, content));
+      await machine.start(identityOf(id, settings, content));
       undo.move();
       return machine;
-    };
-    // A warm VM may have died unnoticed. If the snapshot is to blame, a new one will say so.
-    const started = warm && (await start(warm).catch(() => undefined));
-    if (started) return started;
-    using _lease = this.#host.store.blobs.lease(blobsOf(content));
-    return await this.#launches(async () => {
-      this.#host.background.signal.throwIfAborted();
-      return start(await launch(this.#host, content));
     });
   }
 

@@ -13,7 +13,9 @@ export interface Identity {
 /** The channel to a VM's agent, opened again if the guest breaks it. */
 export class AgentLink {
   readonly #vm: Vm;
-  readonly #identity: Identity;
+  readonly #hostname: string;
+  /** Each connection reads this one object whenever it starts a process. */
+  readonly #defaults: { -readonly [Key in keyof ProcessDefaults]: ProcessDefaults[Key] };
   readonly #closed = new AbortController();
   #isNew: boolean;
   #guest: Promise<Guest> | undefined;
@@ -21,7 +23,12 @@ export class AgentLink {
   constructor(vm: Vm, identity: Identity, { adopted = false } = {}) {
     this.#isNew = !adopted;
     this.#vm = vm;
-    this.#identity = identity;
+    this.#hostname = identity.hostname;
+    this.#defaults = { ...identity.defaults };
+  }
+
+  setEnvironment(env: Record<string, string>): void {
+    this.#defaults.env = env;
   }
 
   /** The guest has the right clock and host name, and a reseeded random generator, once this resolves. */
@@ -52,7 +59,12 @@ export class AgentLink {
     const signal = AbortSignal.any([this.#closed.signal, late.signal]);
     const socket = await this.#vm.connectAgent();
     try {
-      const guest = await Guest.connect(socket, { ...this.#identity, reseed: this.#isNew, signal });
+      const guest = await Guest.connect(socket, {
+        hostname: this.#hostname,
+        defaults: this.#defaults,
+        reseed: this.#isNew,
+        signal,
+      });
       this.#isNew = false;
       return guest;
     } catch (error) {

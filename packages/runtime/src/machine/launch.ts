@@ -17,7 +17,7 @@ export function whyNotRunnable({ vmm }: Host, { memory }: Content): string | und
 }
 
 /** Restores the content's memory, or boots its disk if it has none. The machine has a fresh writable layer. */
-export async function launch(host: Host, content: Content, { stopped = false } = {}): Promise<Machine> {
+export async function launch(host: Host, content: Content): Promise<Machine> {
   const reason = whyNotRunnable(host, content);
   if (reason) {
     const message = `This host cannot run the snapshot: ${reason}. Use a host that can, or resume without memory.`;
@@ -41,7 +41,7 @@ export async function launch(host: Host, content: Content, { stopped = false } =
         footprint.attach(memory.layers, { kind: "memory" }),
         store.transfers.localFile(memory.state),
       ]);
-      footprint.vm = await vmm.load({ ...shape, disk: attached, memoryPath, statePath, stopped });
+      footprint.vm = await vmm.load({ ...shape, disk: attached, memoryPath, statePath });
     } else {
       const [attached, files] = await allOrFirstFailure([disk, host.bootFiles()]);
       footprint.vm = await vmm.boot({ ...shape, disk: attached, ...files });
@@ -55,6 +55,6 @@ export async function launch(host: Host, content: Content, { stopped = false } =
 }
 
 function explain(cause: unknown): unknown {
-  const damaged = ["OVERLAYBD_CORRUPT", "OVERLAYBD_NOT_SEALED", "OVERLAYBD_UNSUPPORTED", "ENOENT"];
+  const damaged = ["OVERLAYBD_CORRUPT", "OVERLAYBD_NOT_SEALED", "OVERLAYBD_UNSUPPORTED", "OVERLAYBD_IO"];
   return damaged.includes(codeOf(cause) ?? "") ? damagedLayer(messageOf(cause), cause) : cause;
 }

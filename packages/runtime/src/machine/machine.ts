@@ -79,10 +79,10 @@ export class Machine implements MergeTaker, AsyncDisposable {
   }
 
   /** Gives a launched machine its identity, and resolves at the agent's first answer. */
-  async start(identity: Identity, { stopped = false } = {}): Promise<Guest> {
+  async start(identity: Identity): Promise<Guest> {
     this.#link = new AgentLink(this.#vm, identity);
     try {
-      return (await Promise.all([this.#link.guest(), stopped && this.#vm.resume()]))[0];
+      return await this.#link.guest();
     } catch (error) {
       const died = await Promise.race([
         this.#vm.exited.then(() => true),
@@ -90,6 +90,17 @@ export class Machine implements MergeTaker, AsyncDisposable {
       ]);
       throw died ? await this.#causeOfDeath() : error;
     }
+  }
+
+  /** Halts a started machine until `wake`. */
+  park(): Promise<void> {
+    return this.#vm.stop();
+  }
+
+  /** Lets a parked machine run, with the variables of the sandbox that it becomes, and resolves when it answers. */
+  async wake(env: Record<string, string>): Promise<void> {
+    this.#link?.setEnvironment(env);
+    await Promise.all([this.#vm.resume(), this.guest().then((guest) => guest.setClock())]);
   }
 
   /** Undoes whatever a capture had done when its server died. It does not wait for the guest. */

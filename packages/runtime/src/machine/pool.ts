@@ -1,6 +1,8 @@
+import { within } from "../async/settle.ts";
+import { RuntimeError } from "../errors.ts";
 import { blobsOf } from "../model.ts";
 import { snapshotNotFound } from "../snapshots/catalog.ts";
-import { documentKey } from "../store/snapshots.ts";
+import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
 import type { Host } from "./host.ts";
 import { launch } from "./launch.ts";
 import type { Machine } from "./machine.ts";
@@ -14,9 +16,13 @@ const MACHINES_PER_POOL_MAX = 64;
 /** Lets the create that emptied a place answer first. */
 const REFILL_DELAY_MS = 25;
 const FAILURE_DELAY_MS = 30_000;
+const WARM_UP_MS = 30_000;
 const REVIEW_MS = 1000;
 /** Assumed until a machine has been measured. */
 const MACHINE_BYTES = 40 * 2 ** 20;
+
+/** What the SDKs run every command with. An image need not have it. */
+export const LOGIN_SHELL = ["/bin/bash", "-l", "-c", "true"];
 
 export interface PoolOptions {
   /** The least number of VMs for each template in use. 0 turns pools off. */
@@ -37,7 +43,19 @@ interface Pool {
   popular: boolean;
 }
 
-/** VMs that are loaded from a snapshot and have not run an instruction, so a create only has to let one go. */
+/**
+ * Does ahead of time what is slow the first time: page faults, and under emulation the translation of code. The machine's
+ * ID becomes its sandbox's, so even the host name is right already.
+ */
+async function warmUp(machine: Machine, { kind, content }: SnapshotRecord): Promise<void> {
+  const guest = await machine.start({ hostname: machine.id, defaults: content.defaults });
+  // A snapshot has its user's processes and profile, which should run as little as possible before it is asked for.
+  if (kind === "template") await guest.run(LOGIN_SHELL).catch(() => {});
+  await guest.setClock();
+  await machine.park();
+}
+
+/** VMs that are restored from a snapshot and parked, so a create only has to wake one. */
 export class WarmPools implements AsyncDisposable {
   readonly #host: Host;
   readonly #options: PoolOptions;
@@ -134,7 +152,9 @@ export class WarmPools implements AsyncDisposable {
         throw snapshotNotFound(id);
       }
       await using undo = new AsyncDisposableStack();
-      const machine = undo.use(await launch(this.#host, snapshot.content, { stopped: true }));
+      const machine = undo.use(await launch(this.#host, snapshot.content));
+      const late = (): Error => new RuntimeError("VM_FAILED", `A VM of ${id} did not settle in time.`);
+      await within(WARM_UP_MS, warmUp(machine, snapshot), late, background.signal);
       pool.ready.set(machine, machine.privateBytes());
       undo.move();
       machine.onDeath(() => {

@@ -11,6 +11,7 @@ import type { CacheOptions } from "../host/cache.ts";
 import { newId } from "../ids.ts";
 import type { Host } from "../machine/host.ts";
 import { launch, whyNotRunnable } from "../machine/launch.ts";
+import { LOGIN_SHELL } from "../machine/pool.ts";
 import { saveTrace } from "../machine/traces.ts";
 import { blobsOf, type Content } from "../model.ts";
 import type { Lease } from "../store/blobs.ts";
@@ -28,8 +29,7 @@ const CPU_COUNT_MAX = 64;
 /** An image's own programs run in these steps, and may never end. */
 const STEP_MS = 120_000;
 
-/** What the SDKs run every command with, and what most of them then start. */
-const SHELL = ["/bin/bash", "-l", "-c", "true"];
+/** What most commands start. */
 const PYTHON = ["/bin/sh", "-c", "python3 -c pass"];
 
 export interface PullRequest {
@@ -172,7 +172,7 @@ export class Templates {
     if (unbooted.diskMiB * 2 ** 20 > imageBytes) await step(guest.growDisk(unbooted.diskMiB * 2 ** 20));
     await step(guest.prepareTemplate());
     // What this reads into the guest's cache is then shared by all of the template's sandboxes.
-    for (const argv of [SHELL, PYTHON]) await exercise(guest, argv);
+    for (const argv of [LOGIN_SHELL, PYTHON]) await exercise(guest, argv);
     await booted.capture({ memory: true, wholeDisk: true, last: true }, (content) => {
       host.store.blobs.pin(lease.id, blobsOf(content));
       captured = { ...content, sharedDiskLayers: content.disk.length };
@@ -182,7 +182,7 @@ export class Templates {
     // A trial start proves that the capture restores, and shows what a start reads.
     await using trial = await launch(host, captured);
     const restored = await step(trial.start(identity));
-    for (const argv of [SHELL, PYTHON]) await exercise(restored, argv);
+    for (const argv of [LOGIN_SHELL, PYTHON]) await exercise(restored, argv);
     return { ...captured, traces: [saveTrace(host.store.blobs, lease.id, { ...(await trial.footsteps()), boot })] };
   }
 

@@ -75,6 +75,6 @@ export function bootArguments(request: BootRequest, cpu: HostCpu): string[] {
 export function loadArguments(request: LoadRequest, cpu: HostCpu): string[] {
   return [
     ...machineArguments(request, cpu, `memory-backend-file,mem-path=${escaped(request.memoryPath)}`),
-    ...["-incoming", `fd:${STATE_FD}`, ...(request.stopped ? ["-S"] : [])],
+    ...["-incoming", `fd:${STATE_FD}`],
   ];
 }

@@ -2,23 +2,21 @@ import { once } from "node:events";
 import { closeSync, openSync, readFileSync } from "node:fs";
 import { connect, type Socket } from "node:net";
 import { join } from "node:path";
-import { setTimeout } from "node:timers/promises";
 import { stripVTControlCharacters } from "node:util";
 import type { ProcessHandle } from "@varve/native";
 import { z } from "zod";
 import { RuntimeError } from "../errors.ts";
 import type { SOCKETS } from "./qemu-arguments.ts";
+import { holdWrites, untilSilent } from "./qemu-port.ts";
 import { Qmp } from "./qmp.ts";
 import type { MemoryRegion, Vm } from "./vmm.ts";
 
 export const LOG_FILE = "vmm.log";
 const CONSOLE_CHARACTERS_KEPT = 8192;
 const LAST_LINES = 4;
-const LOAD_POLL_MS = 5;
 /** Plain RAM at any memory size, above the firmware's windows. */
 const PROBE_ADDRESS = 0x100000;
 
-const statusSchema = z.object({ status: z.string() });
 const memorySizeSchema = z.object({ "base-memory": z.number() });
 
 /** Goes through the directory's descriptor, because a socket's address holds only 108 bytes. */
@@ -48,6 +46,8 @@ export class QemuVm implements Vm {
   readonly #qmp: Qmp;
   readonly #console: Socket;
   #consoleTail = "";
+  #agent: Socket | undefined;
+  #heldWrites: Disposable | undefined;
   #memory: MemoryRegion | undefined;
 
   private constructor(process: ProcessHandle, directory: string, qmp: Socket, console: Socket) {
@@ -74,18 +74,14 @@ export class QemuVm implements Vm {
     }
   }
 
-  connectAgent(): Promise<Socket> {
-    return connectSocket(this.#directory, "agent");
-  }
-
-  async untilLoaded(): Promise<void> {
-    while (statusSchema.parse(await this.#qmp.execute("query-status")).status === "inmigrate") {
-      await setTimeout(LOAD_POLL_MS);
-    }
+  async connectAgent(): Promise<Socket> {
+    this.#agent = await connectSocket(this.#directory, "agent");
+    return this.#agent;
   }
 
   async stop(): Promise<void> {
-    await this.#qmp.execute("stop");
+    this.#heldWrites ??= this.#agent && (await holdWrites(this.#agent));
+    await untilSilent(this.#agent, () => this.#qmp.execute("stop"));
   }
 
   onDiskFull(listener: () => void): void {
@@ -95,6 +91,8 @@ export class QemuVm implements Vm {
   }
 
   async resume(): Promise<void> {
+    using _release = this.#heldWrites;
+    this.#heldWrites = undefined;
     await this.#qmp.execute("cont");
   }
 
@@ -128,9 +126,9 @@ export class QemuVm implements Vm {
 
   #lastWords(): string {
     const console = lastLines(this.#consoleTail);
-    // A panic's reason comes before a page of registers and stack.
-    const panic = console.findIndex((line) => line.includes("Kernel panic"));
-    const said = (panic < 0 ? console : console.slice(0, panic + 1)).slice(-LAST_LINES);
+    // A panic's cause lies within a page of registers and stack.
+    const causes = console.filter((line) => /BUG|Oops|RIP:|Kernel panic|varve-agent:/.test(line));
+    const said = (causes.length > 0 ? causes : console).slice(-LAST_LINES);
     return [...logLines(this.#directory), ...said].join(" | ");
   }
 }

@@ -90,16 +90,8 @@ export class Qemu implements Vmm {
     return this.#launch(request.directory, bootArguments(request, this.#cpu));
   }
 
-  async load(request: LoadRequest): Promise<Vm> {
-    const vm = await this.#launch(request.directory, loadArguments(request, this.#cpu), request.statePath);
-    if (!request.stopped) return vm;
-    try {
-      await vm.untilLoaded();
-      return vm;
-    } catch (cause) {
-      await vm.kill();
-      throw new RuntimeError("VM_FAILED", `QEMU could not load the snapshot: ${await vm.exited}`, { cause });
-    }
+  load(request: LoadRequest): Promise<Vm> {
+    return this.#launch(request.directory, loadArguments(request, this.#cpu), request.statePath);
   }
 
   async adopt(parent: string): Promise<Map<string, Vm>> {

@@ -32,8 +32,6 @@ export interface LoadRequest extends VmShape {
   /** Mapped copy-on-write. */
   readonly memoryPath: string;
   readonly statePath: string;
-  /** Loads the machine and leaves it stopped. */
-  readonly stopped: boolean;
 }
 
 /** Where a stopped VM's memory is. Its anonymous pages are those that it has written since its launch. */
@@ -49,7 +47,7 @@ export interface Vm {
   readonly exited: Promise<string>;
   /** Opens the agent's channel. An earlier one must be closed. */
   connectAgent(): Promise<Duplex>;
-  /** Halts the guest, drains its I/O and flushes its disk. */
+  /** Halts the guest, drains its I/O and flushes its disk. Nothing changes its memory or state until `resume`. */
   stop(): Promise<void>;
   /** Calls `listener` whenever the VMM stops the guest because the host's disk is full. `resume` tries again. */
   onDiskFull(listener: () => void): void;

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -66,6 +67,47 @@ EXPORT(deviceFindOpener, 1) {
   char path[PATH_MAX];
   take_string(call, path, sizeof path);
   return call->failed ? NULL : give_promise(call, find_opener, path, sizeof path);
+}
+
+// How many ranges are asked for ahead of the one that is waited for. Others' reads queue behind no more than these.
+#define RANGES_AHEAD 6
+
+typedef struct {
+  char path[PATH_MAX];
+  Bytes ranges, stop;
+} Loading;
+
+static double range_field(const Loading *loading, size_t range, size_t field) {
+  double value;
+  memcpy(&value, loading->ranges.data + (2 * range + field) * sizeof value, sizeof value);
+  return value >= 0 && value < 0x1p53 ? value : 0;
+}
+
+static int64_t load_pages(void *input) {
+  const Loading *loading = input;
+  int fd = open(loading->path, O_RDONLY | O_CLOEXEC);
+  if (fd == -1) return -errno;
+  posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+  size_t count = loading->ranges.length / (2 * sizeof(double));
+  int error = 0;
+  for (size_t done = 0, asked = 0; done < count && !error && !__atomic_load_n(loading->stop.data, __ATOMIC_RELAXED); done++) {
+    for (; asked < count && asked <= done + RANGES_AHEAD; asked++) {
+      posix_fadvise(fd, (off_t)range_field(loading, asked, 0), (off_t)range_field(loading, asked, 1), POSIX_FADV_WILLNEED);
+    }
+    char byte;
+    if (TEMP_FAILURE_RETRY(pread(fd, &byte, 1, (off_t)range_field(loading, done, 0))) == -1) error = errno;
+  }
+  close(fd);
+  return -error;
+}
+
+EXPORT(deviceLoadPages, 3) {
+  Loading loading;
+  take_string(call, loading.path, sizeof loading.path);
+  loading.ranges = take_bytes(call);
+  loading.stop = take_bytes(call);
+  if (loading.stop.length != 1) refuse(call, "one byte is required");
+  return call->failed ? NULL : give_promise(call, load_pages, &loading, sizeof loading);
 }
 
 EXPORT(deviceBecomeFlusher, 0) { return give_result(call, prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0)); }

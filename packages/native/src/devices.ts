@@ -1,3 +1,4 @@
+import { addAbortListener } from "node:events";
 import { addon, checked } from "./addon.ts";
 
 const native = addon as {
@@ -6,6 +7,7 @@ const native = addon as {
   deviceMountFuse(path: string, options: string, readOnly: boolean): number;
   deviceUnmount(path: string): Promise<number>;
   deviceFindOpener(path: string): Promise<number>;
+  deviceLoadPages(path: string, ranges: Float64Array, stop: Uint8Array): Promise<number>;
   deviceBecomeFlusher(): number;
 };
 
@@ -27,6 +29,16 @@ export async function forceUnmount(path: string): Promise<void> {
 /** Finds a process with a descriptor on this block device, through whichever node. */
 export async function findOpener(path: string): Promise<number | undefined> {
   return checked(await native.deviceFindOpener(path), "statx") || undefined;
+}
+
+/**
+ * Reads ranges of a file into the page cache, in order and a few at a time, on one thread of the pool. `ranges` holds
+ * pairs of a position and a length of at most the file's read-ahead. An abort ends it early, with success.
+ */
+export async function loadPages(path: string, ranges: Float64Array, signal: AbortSignal): Promise<void> {
+  const stop = new Uint8Array(new SharedArrayBuffer(1));
+  using _ = addAbortListener(signal, () => Atomics.store(stop, 0, 1));
+  checked(await native.deviceLoadPages(path, ranges, stop), "read");
 }
 
 /**

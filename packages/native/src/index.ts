@@ -2,7 +2,15 @@ export { alignedBuffer, sharedTable } from "./alignment.ts";
 export { crc32c, isAllZero, leadingRun } from "./bytes.ts";
 export { type Algorithm, BlockCodec, type CompressionSettings } from "./codecs.ts";
 export { CommandRing } from "./commands.ts";
-export { becomeIoFlusher, findOpener, forceUnmount, mountFuse, readMessage, writeMessage } from "./devices.ts";
+export {
+  becomeIoFlusher,
+  findOpener,
+  forceUnmount,
+  loadPages,
+  mountFuse,
+  readMessage,
+  writeMessage,
+} from "./devices.ts";
 export {
   allocateSync,
   closeDescriptor,

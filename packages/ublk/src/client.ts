@@ -5,6 +5,7 @@ import { Link } from "./control/link.ts";
 import type {
   Attachment,
   AttachRequest,
+  ByteRange,
   DaemonOptions,
   LayerReplacement,
   Snapshot,
@@ -13,6 +14,7 @@ import type {
   WarmRequest,
 } from "./devices.ts";
 import { refreshSize } from "./fuse/mount.ts";
+import { Preloader } from "./preloader.ts";
 
 function absolute(location: LayerLocation): LayerLocation {
   return location.type === "file" ? { ...location, path: resolve(location.path) } : location;
@@ -24,6 +26,7 @@ function absolute(location: LayerLocation): LayerLocation {
  */
 export class BlockDaemon implements AsyncDisposable {
   readonly #link: Link;
+  readonly #preloader = new Preloader();
 
   private constructor(link: Link) {
     this.#link = link;
@@ -45,6 +48,7 @@ export class BlockDaemon implements AsyncDisposable {
 
   /** A device's last attachment fails with `DEVICE_BUSY` while it is in use. The upper's directory stays, unsynced. */
   detach(id: string): Promise<void> {
+    this.#preloader.stop(id);
     return this.#link.call("detach", { id });
   }
 
@@ -102,6 +106,15 @@ export class BlockDaemon implements AsyncDisposable {
   warm(request: WarmRequest): Promise<void> {
     const trace = request.trace && Buffer.from(request.trace).toString("base64");
     return this.#link.call("warm", { ...request, lowers: request.lowers.map(absolute), trace });
+  }
+
+  /**
+   * Brings ranges of a memory device into its page cache, in order and a few at a time, so that its users' own reads
+   * hardly wait. Remote ranges are first fetched as for `warm`. Only a device's first call does anything, and a detach
+   * ends it with success. A trace counts these reads too.
+   */
+  preload(id: string, ranges: readonly ByteRange[]): Promise<void> {
+    return this.#preloader.load(id, ranges, this.#link.call("preparePreload", { id, ranges }));
   }
 
   statistics(): Promise<Statistics> {

@@ -39,6 +39,8 @@ export interface Methods {
   startTrace(params: Identified): void;
   finishTrace(params: Identified): { readonly trace: string; readonly ranges: readonly ByteRange[] };
   warm(params: Omit<WarmRequest, "trace"> & { readonly trace?: string }): void;
+  /** Gives the device that the client should now read, or null if there is nothing to do. */
+  preparePreload(params: Identified & { readonly ranges: readonly ByteRange[] }): { path: string; size: number } | null;
   statistics(params: Nothing): Statistics;
 }
 

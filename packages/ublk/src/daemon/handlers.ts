@@ -1,7 +1,8 @@
 import type { ChunkCache } from "@varve/overlaybd/remote";
 import { PROTOCOL_VERSION } from "../control/protocol.ts";
 import type { Settings } from "../control/settings.ts";
-import type { FrontEnd } from "../devices.ts";
+import type { FrontEnd, WarmRequest } from "../devices.ts";
+import { DeviceError } from "../errors.ts";
 import type { Catalog } from "./catalog.ts";
 import type { Device } from "./device.ts";
 import type { Fleet } from "./fleet.ts";
@@ -36,6 +37,15 @@ function flushDeferrer(): (device: Device, on: boolean, gone: AbortSignal) => Pr
 export function createHandlers({ fleet, catalog, cache, settings, frontEnds, exit, shutdown }: Parts): Handlers {
   const deferFlushes = flushDeferrer();
   const { cacheBytes, workers } = settings;
+  const preloaded = new WeakSet<Device>();
+  const warm = async ({ attachment, ...request }: WarmRequest, gone: AbortSignal): Promise<void> => {
+    const signal = AbortSignal.any(attachment === undefined ? [gone] : [gone, fleet.detachedSignal(attachment)]);
+    try {
+      await catalog.warm(request, signal);
+    } catch (error) {
+      if (!signal.aborted) throw error;
+    }
+  };
   return {
     hello: () => ({ pid: process.pid, version: PROTOCOL_VERSION, cacheBytes, workers }),
     exit,
@@ -60,16 +70,19 @@ export function createHandlers({ fleet, catalog, cache, settings, frontEnds, exi
       const { trace, ranges } = await worker.device(record.serial, "finishTrace");
       return { trace: Buffer.from(trace).toString("base64"), ranges };
     },
-    async warm({ lowers, trace, ranges, attachment }, gone) {
-      const signal = AbortSignal.any(attachment === undefined ? [gone] : [gone, fleet.detachedSignal(attachment)]);
-      try {
-        await catalog.warm(
-          { lowers, ranges, trace: trace === undefined ? trace : Buffer.from(trace, "base64") },
-          signal,
-        );
-      } catch (error) {
-        if (!signal.aborted) throw error;
-      }
+    warm: ({ trace, ...request }, gone) =>
+      warm({ ...request, trace: trace === undefined ? trace : Buffer.from(trace, "base64") }, gone),
+    async preparePreload({ id, ranges }, gone) {
+      const detached = fleet.detachedSignal(id);
+      if (detached.aborted) return null;
+      const device = fleet.device(id);
+      const { kind, lowers, path, size } = device.record;
+      if (kind !== "memory")
+        throw new DeviceError("DEVICE_BAD_REQUEST", `${path} is a disk, and only memory is cached.`);
+      if (preloaded.has(device)) return null;
+      preloaded.add(device);
+      await warm({ lowers, ranges, attachment: id }, gone);
+      return detached.aborted ? null : { path, size };
     },
     async statistics() {
       const devices = await fleet.statistics();

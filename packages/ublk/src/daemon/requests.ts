@@ -16,6 +16,7 @@ const path = z.string().refine(isPath, NOT_A_PATH).transform(normalize);
 const location = layerLocationSchema.refine((layer) => layer.type !== "file" || isPath(layer.path), NOT_A_PATH);
 const lowers = z.array(location).max(LOWERS_MAX);
 const size = z.int().positive().multipleOf(SECTOR_BYTES);
+const ranges = z.array(z.tuple([z.int().nonnegative(), z.int().nonnegative()])).max(TRACE_RANGES_MAX);
 const nothing = z.strictObject({});
 const identified = z.strictObject({ id: z.string().max(256) });
 
@@ -46,13 +47,11 @@ const schemas: { [M in Method]: z.ZodType<Params<M>> } = {
   deferFlushes: identified.extend({ on: z.boolean() }),
   grow: identified.extend({ size }),
   replaceLowers: identified.extend({ run: lowers.min(1), merged: location }),
+  preparePreload: identified.extend({ ranges }),
   warm: z.strictObject({
     lowers,
     trace: z.base64().optional(),
-    ranges: z
-      .array(z.tuple([z.int().nonnegative(), z.int().nonnegative()]))
-      .max(TRACE_RANGES_MAX)
-      .optional(),
+    ranges: ranges.optional(),
     attachment: z.string().max(256).optional(),
   }),
 };

@@ -43,6 +43,27 @@ export function memoryContract({ test }: Runner, rig: Rig): void {
     assert.equal((await rig.counts(memory.id)).readBytes, CONTENT.length);
   });
 
+  test("preloading reads just its ranges, once, and they are then in the page cache", async () => {
+    await using memory = await attach();
+    const ranges = [
+      [3 * MiB, 5 * MiB],
+      [8192, 4096],
+      [8192, 4096],
+      [9 * MiB, 4096],
+    ] as const;
+    await rig.daemon.preload(memory.id, ranges);
+    await rig.daemon.preload(memory.id, [[0, 4 * MiB]]);
+    assert.equal(digest(await readAt(memory.path, 3 * MiB, MiB, 0)), digest(CONTENT.subarray(3 * MiB)));
+    assert.equal((await rig.counts(memory.id)).readBytes, MiB + 4096);
+  });
+
+  test("a detach ends preloading quietly", async () => {
+    const memory = await attach();
+    await Promise.all([rig.daemon.preload(memory.id, [[0, 4 * MiB]]), rig.daemon.detach(memory.id)]);
+    await rig.daemon.preload(memory.id, [[0, 4 * MiB]]);
+    assert.deepEqual(await rig.daemon.list(), []);
+  });
+
   test("what a shared mapping wrote is gone for the next user", async () => {
     await using memory = await attach();
     await withMapping(memory.path, "MAP_SHARED", "m[:8192] = bytes(8192)");

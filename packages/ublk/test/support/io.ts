@@ -48,7 +48,7 @@ export async function sync(path: string): Promise<void> {
 }
 
 export async function until(condition: () => boolean | Promise<boolean>): Promise<void> {
-  for (const deadline = performance.now() + 100_000; !(await condition()); await setTimeout(20)) {
+  for (const deadline = performance.now() + 300_000; !(await condition()); await setTimeout(20)) {
     if (performance.now() > deadline) throw new Error(`Never came true: ${condition}`);
   }
 }

@@ -77,10 +77,14 @@ export class BlockDaemon implements AsyncDisposable {
     return this.#link.call("deferFlushes", { id, on });
   }
 
-  /** Enlarges a writable disk to `size` bytes. Before Linux 6.16, a ublk device in use fails with `DEVICE_BUSY`. */
-  async grow(id: string, size: number): Promise<void> {
-    const { frontEnd, path } = await this.#link.call("grow", { id, size });
-    if (frontEnd === "fuse") await refreshSize(path);
+  /**
+   * Enlarges a writable disk to `size` bytes. Before Linux 6.16, a ublk device in use fails with `DEVICE_BUSY`, and an
+   * unused one is made anew: under its old path, unless another device takes that first.
+   */
+  async grow(id: string, size: number): Promise<Attachment> {
+    const attachment = await this.#link.call("grow", { id, size });
+    if (attachment.frontEnd === "fuse") await refreshSize(attachment.path);
+    return attachment;
   }
 
   /** Swaps a run of a disk's lowers for their merge while I/O runs. Afterwards this attachment needs none of the run. */

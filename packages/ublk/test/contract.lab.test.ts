@@ -3,24 +3,41 @@ import { existsSync } from "node:fs";
 import { open, readdir } from "node:fs/promises";
 import { basename } from "node:path";
 import { after, describe, test } from "node:test";
+import { closeDescriptor } from "@varve/native";
+import { Arena } from "../src/serving/arena.ts";
+import { CheckedTarget } from "../src/serving/checked-target.ts";
+import { UblkDevice } from "../src/ublk/device.ts";
+import { UblkDriver } from "../src/ublk/driver.ts";
 import { daemonContract } from "./contract/daemon.ts";
 import { libraryContract } from "./contract/library.ts";
 import { memoryContract } from "./contract/memory.ts";
 import { digest, MiB, noise, readAt, run, until } from "./support/io.ts";
+import { RamDisk } from "./support/ram-disk.ts";
 import { StallingRegistry } from "./support/registry.ts";
 import { Rig } from "./support/rig.ts";
 
 const ublkDevices = (): Promise<string[]> => readdir("/sys/class/ublk-char");
+const strangers = await ublkDevices();
 
 describe("the library on ublk", () => libraryContract({ test }, "ublk"));
 
+test("a device whose number another owner has taken is recovered under a new one", async () => {
+  await using resources = new AsyncDisposableStack();
+  const arena = resources.use(new Arena(resources.adopt(Arena.createFile(), closeDescriptor)));
+  const driver = resources.use(await UblkDriver.open(arena));
+  const stranger = resources.adopt(await UblkDevice.create(driver, 1n), (device) => device.remove());
+  const target = new CheckedTarget(new RamDisk(MiB), assert.ifError);
+  const own = resources.adopt(await UblkDevice.recover(driver, 2n, stranger.id, target), (device) => device.remove());
+  assert.notEqual(own.id, stranger.id);
+  assert.equal((await readAt(own.path, 0, 512)).length, 512);
+});
+
 // One daemon serves all of this, because starting one is slow under emulation.
 describe("the daemon", async () => {
-  const strangers = await ublkDevices();
   const rig = await Rig.start();
   after(async () => {
     await rig[Symbol.asyncDispose]();
-    await until(async () => (await ublkDevices()).length === strangers.length);
+    await until(async () => (await ublkDevices()).length <= strangers.length);
   });
 
   describe("on ublk, which it chooses by itself", () => daemonContract({ test }, "ublk", rig));
@@ -54,7 +71,10 @@ describe("the daemon", async () => {
   test("a disk in use grows, or says which kernel could do that", async () => {
     await using disk = await rig.attach({ size: MiB });
     await using _inUse = await open(disk.path, "r");
-    const refusal = await rig.daemon.grow(disk.id, 2 * MiB).catch((error: Error) => error);
+    const refusal = await rig.daemon.grow(disk.id, 2 * MiB).then(
+      () => undefined,
+      (error: Error) => error,
+    );
     if (refusal) assert.match(refusal.message, /Linux 6\.16.*process \d+ has it open/);
     const size = refusal ? MiB : 2 * MiB;
     assert.equal(Number(await run("blockdev", "--getsize64", disk.path)), size);

@@ -22,11 +22,11 @@ async function rawClient(): Promise<Disposable & { ask(line: string | object): P
   const socket = connect(`/proc/self/fd/${fd}/control.sock`);
   await once(socket, "connect");
   closeSync(fd);
-  const lines = createInterface(socket)[Symbol.asyncIterator]();
+  const lines = createInterface({ input: socket })[Symbol.asyncIterator]();
   return {
     async ask(line) {
       socket.write(`${typeof line === "string" ? line : JSON.stringify({ call: 1, version: 1, ...line })}\n`);
-      return JSON.parse((await lines.next()).value);
+      return JSON.parse(String((await lines.next()).value));
     },
     [Symbol.dispose]: () => void socket.destroy(),
   };

@@ -5,10 +5,12 @@ import { snapshotSurvived } from "@varve/overlaybd";
 import type { Logger } from "pino";
 import type { Attachment, LayerReplacement, Snapshot } from "../devices.ts";
 import { DeviceError, failureOf } from "../errors.ts";
+import { blockDevicePath } from "../ublk/device.ts";
 import type { Catalog, HeldStack } from "./catalog.ts";
 import type { Mounts } from "./mounts.ts";
 import type { DeviceRecord, Records } from "./records.ts";
 import type { Endpoint } from "./worker/front-ends.ts";
+import type { Shape } from "./worker/served-device.ts";
 import type { DeviceWorker } from "./workers.ts";
 
 const REOPEN_INTERVAL_MS = 2000;
@@ -124,11 +126,10 @@ export class Device {
       this.#save({ ...before, size });
       try {
         await this.worker.device(before.serial, "grow", size);
-        return this.describe(id);
-      } catch (error) {
-        this.#settle({ ...before, size: await this.worker.device(before.serial, "size") });
-        throw error;
+      } finally {
+        this.#reshape(await this.worker.device(before.serial, "shape"));
       }
+      return this.describe(id);
     });
   }
 
@@ -151,9 +152,9 @@ export class Device {
 
   /** Serves a dead daemon's device again. Its layers open in the background, so that slow ones delay no other device. */
   resume(): Promise<void> {
-    const resumed = this.#inTurn(async () => this.worker.host("resume", this.#record, this.#endpoint())).catch(
-      (error) => this.#context.log.error({ err: error, path: this.#record.path }, "cannot recover a device"),
-    );
+    const resumed = this.#inTurn(async () => {
+      this.#reshape(await this.worker.host("resume", this.#record, this.#endpoint()));
+    }).catch((error) => this.#context.log.error({ err: error, path: this.#record.path }, "cannot recover a device"));
     this.#reopen();
     return resumed;
   }
@@ -196,6 +197,12 @@ export class Device {
         await setTimeout(REOPEN_INTERVAL_MS);
       }
     }
+  }
+
+  #reshape({ size, ublkId }: Shape): void {
+    const record = this.#record;
+    if (size === record.size && ublkId === record.ublkId) return;
+    this.#settle({ ...record, size, ublkId, path: ublkId === undefined ? record.path : blockDevicePath(ublkId) });
   }
 
   #requireWritable(action: string): void {

@@ -2,6 +2,7 @@ import { join } from "node:path";
 import type { Attachment, AttachRequest, DeviceStatistics, FrontEnd } from "../devices.ts";
 import { DeviceError } from "../errors.ts";
 import { DEVICES_MAX } from "../limits.ts";
+import { blockDevicePath } from "../ublk/device.ts";
 import type { HeldStack } from "./catalog.ts";
 import { Device, type DeviceContext, notFound } from "./device.ts";
 import type { AttachmentRecord } from "./records.ts";
@@ -40,11 +41,14 @@ export class Fleet {
     return this.#entries.size + this.#attaching.size === 0;
   }
 
-  /** Takes back a dead daemon's devices. */
+  /** Takes back a dead daemon's devices, whose records come oldest first. */
   async recover(records: readonly AttachmentRecord[]): Promise<void> {
     const resumed: Promise<void>[] = [];
+    const numberHolders = new Map(records.map(({ device }) => [device.ublkId, device.serial]));
     for (const [serial, attachments] of Map.groupBy(records, ({ device }) => device.serial)) {
-      const record = attachments[0].device;
+      const stored = attachments[0].device;
+      // The daemon died between deleting this ublk device and recording that, and a later one has its number.
+      const record = numberHolders.get(stored.ublkId) === serial ? stored : { ...stored, ublkId: undefined };
       const worker = this.#options.workers[record.worker];
       const release = this.#occupy(worker, record.frontEnd === "fuse" ? record.path : undefined, record.sharingKey);
       const device = new Device(this.#options, worker, record, release);
@@ -176,7 +180,7 @@ export class Fleet {
       frontEnd === "fuse" ? { frontEnd, fd: mounts.mount(file, { kind, upper }) } : { frontEnd };
     const exposed = await worker.host("attach", { serial, kind, upper, size }, stack.spec, endpoint, trace);
     undo.defer(async () => void (await worker.host("detach", serial, true)));
-    const path = frontEnd === "fuse" ? file : `/dev/ublkb${exposed.ublkId}`;
+    const path = exposed.ublkId === undefined ? file : blockDevicePath(exposed.ublkId);
     const record = {
       serial,
       worker: workers.indexOf(worker),

@@ -56,6 +56,8 @@ export async function deleteStrays(driver: UblkDriver, owner: bigint, keep: read
   }
 }
 
+export const blockDevicePath = (id: number): string => `/dev/ublkb${id}`;
+
 /** A ublk device whose queues this thread serves. It has a block device from `start` on. */
 export class UblkDevice {
   readonly id: number;
@@ -64,16 +66,20 @@ export class UblkDevice {
   readonly #queues: UblkQueues;
   readonly #recoverable: boolean;
   #size = 0;
+  #removed = false;
 
   private constructor(driver: UblkDriver, info: DeviceInfo) {
     this.id = info.id;
-    this.path = `/dev/ublkb${info.id}`;
+    this.path = blockDevicePath(info.id);
     this.#driver = driver;
     this.#recoverable = (info.features & Feature.recovery) !== 0;
     this.#queues = new UblkQueues(driver, info);
   }
 
-  /** A device with an `owner` outlives this process, and holds its requests until `recover`. */
+  /**
+   * A device with an `owner` outlives this process, and holds its requests until `recover`. It gets the number `id` if
+   * that is free.
+   */
   static async create(driver: UblkDriver, owner?: bigint, id = ANY_DEVICE): Promise<UblkDevice> {
     const recovery = owner === undefined ? 0 : Feature.recovery | Feature.reissue;
     const features = Feature.needGetData | recovery | (driver.supports(Feature.updateSize) ? Feature.updateSize : 0);
@@ -82,6 +88,7 @@ export class UblkDevice {
     try {
       await driver.control("add", id, bytes);
     } catch (cause) {
+      if (codeOf(cause) === "EEXIST") return UblkDevice.create(driver, owner);
       if (codeOf(cause) !== "EACCES" && codeOf(cause) !== "ENOSPC") throw cause;
       const mend = "Detach a device, raise /sys/module/ublk_drv/parameters/ublks_max, or use FUSE.";
       throw new DeviceError("DEVICE_LIMIT", `The kernel allows no more ublk devices. ${mend}`, { cause });
@@ -94,12 +101,11 @@ export class UblkDevice {
     return device;
   }
 
-  /** Takes over the device of a process that has died. If it is gone, makes it again under the same number. */
+  /** Takes over the device of a process that has died. If it is gone, makes another. */
   static async recover(driver: UblkDriver, owner: bigint, id: number, target: CheckedTarget): Promise<UblkDevice> {
     const info = await readInfo(driver, id);
-    if (info && info.owner !== owner) throw new DeviceError("DEVICE_NOT_FOUND", `ublk device ${id} is another's now.`);
-    if (info === undefined || info.state === STATE_DEAD) {
-      if (info) await driver.control("delete", id);
+    if (info?.owner !== owner || info.state === STATE_DEAD) {
+      if (info?.owner === owner) await driver.control("delete", id);
       return (await UblkDevice.create(driver, owner, id)).start(target);
     }
     for (let waitedMs = 0; ; waitedMs += QUIESCE_POLL_MS) {
@@ -153,6 +159,7 @@ export class UblkDevice {
 
   /** Says who uses the device, if anybody does. The driver doesn't tell. */
   async findUser(): Promise<string | undefined> {
+    if (this.#removed) return undefined;
     try {
       const opener = await findOpener(this.path);
       if (opener !== undefined) return `process ${opener} has it open`;
@@ -166,11 +173,14 @@ export class UblkDevice {
 
   /** Waits for the requests that have begun. With `freeNumber`, also for every user to close the device. */
   async remove(freeNumber = false): Promise<void> {
+    // By a second call, the number may be another device's.
+    if (this.#removed) return;
     try {
       await this.#driver.control("stop", this.id);
     } catch (error) {
       if (codeOf(error) !== "ENODEV") throw error;
     }
+    this.#removed = true;
     await this.#queues.ended;
     await (freeNumber ? this.#driver.control("delete", this.id) : deleteDevice(this.#driver, this.id));
   }

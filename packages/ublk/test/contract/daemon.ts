@@ -127,7 +127,7 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     await using disk = await rig.attach({ size: MiB });
     const bytes = noise("kept", 4 * KiB);
     await writeAt(disk.path, 0, bytes);
-    await rig.daemon.grow(disk.id, 3 * MiB);
+    assert.equal((await rig.daemon.grow(disk.id, 3 * MiB)).path, disk.path);
     assert.equal(await sizeOf(disk.path, frontEnd), 3 * MiB);
     await writeAt(disk.path, 3 * MiB - 4 * KiB, bytes);
     assert.deepEqual(await readAt(disk.path, 0, 4 * KiB), bytes);

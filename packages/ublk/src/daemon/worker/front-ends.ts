@@ -68,7 +68,9 @@ export class FrontEnds {
       ? (await pool.take()).start(target).finally(() => pool.fill())
       : UblkDevice.recover(driver, owner, id, target));
     return {
-      ublkId: device.id,
+      get ublkId() {
+        return device.id;
+      },
       findUser: () => device.findUser(),
       async resize(size, grow) {
         if (size === device.size) return;

@@ -3,7 +3,7 @@ import type { CacheLink } from "@varve/overlaybd/remote";
 import { DeviceError, messageOf } from "../../errors.ts";
 import { type StackSpec, Stacks } from "../stacks.ts";
 import { type Endpoint, FrontEnds } from "./front-ends.ts";
-import { type DeviceSpec, ServedDevice } from "./served-device.ts";
+import { type DeviceSpec, ServedDevice, type Shape } from "./served-device.ts";
 
 export interface HostOptions {
   readonly arenaFd: number;
@@ -41,12 +41,12 @@ export class Host {
     return this.#frontEnds.fillPool();
   }
 
-  async attach(spec: DeviceSpec, stack: StackSpec, endpoint: Endpoint, trace: boolean) {
+  async attach(spec: DeviceSpec, stack: StackSpec, endpoint: Endpoint, trace: boolean): Promise<Shape> {
     await using undo = new AsyncDisposableStack();
     const device = this.#add(spec);
     undo.defer(async () => void (await this.detach(spec.serial, true)));
     await device.open(stack);
-    if (device.size() === 0) throw new DeviceError("DEVICE_BAD_REQUEST", "A device with no layers needs a size.");
+    if (device.shape().size === 0) throw new DeviceError("DEVICE_BAD_REQUEST", "A device with no layers needs a size.");
     if (trace) await device.startTrace();
     const exposed = await device.expose(endpoint);
     undo.move();
@@ -54,8 +54,8 @@ export class Host {
   }
 
   /** Serves a dead daemon's device. Its requests wait until it is opened. */
-  async resume(spec: DeviceSpec, endpoint: Endpoint): Promise<void> {
-    await this.#add(spec).expose(endpoint);
+  resume(spec: DeviceSpec, endpoint: Endpoint): Promise<Shape> {
+    return this.#add(spec).expose(endpoint);
   }
 
   /** Without `force`, a device in use stays, and this says who uses it. */

@@ -20,6 +20,12 @@ export interface DeviceSpec {
   readonly upper?: string;
 }
 
+/** What the kernel shows of a device. A ublk device that had to be made anew may have another number. */
+export interface Shape {
+  readonly size: number;
+  readonly ublkId?: number;
+}
+
 /** One device, on the thread that serves it. Each method can be called from the main thread. */
 export class ServedDevice {
   readonly #spec: DeviceSpec;
@@ -57,9 +63,9 @@ export class ServedDevice {
     this.#volume.failToOpen(new DeviceError(code, message));
   }
 
-  async expose(endpoint: Endpoint): Promise<{ size: number; ublkId?: number }> {
+  async expose(endpoint: Endpoint): Promise<Shape> {
     this.#exposure = await this.#frontEnds.expose(this.#spec.serial, this.#spec.kind, endpoint, this.#target);
-    return { size: this.#volume.size, ublkId: this.#exposure.ublkId };
+    return this.shape();
   }
 
   async findUser(): Promise<string | undefined> {
@@ -93,8 +99,8 @@ export class ServedDevice {
     this.#volume.deferFlushes(on);
   }
 
-  size(): number {
-    return this.#volume.size;
+  shape(): Shape {
+    return { size: this.#volume.size, ublkId: this.#exposure?.ublkId };
   }
 
   async grow(size: number): Promise<void> {

@@ -5,12 +5,12 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { writeOciLayout } from "@varve/oci-lazy";
 import { Sandbox } from "e2b";
-import { pack } from "tar-stream";
 import { afterAll, beforeAll, expect, test } from "vitest";
 import { startRegistry } from "../packages/oci-lazy/test/support/registry.ts";
 import { ensureBaseImage } from "../packages/runtime/src/host/base-image.ts";
 import { defaultCacheDirectory } from "../packages/runtime/src/host/cache.ts";
 import { sh } from "./support/guests.ts";
+import { busybox, layer } from "./support/layers.ts";
 import { output } from "./support/run.ts";
 import { TestServer } from "./support/server.ts";
 
@@ -22,18 +22,6 @@ beforeAll(async () => {
   server = cleanup.use(await TestServer.start());
 });
 afterAll(() => cleanup.disposeAsync());
-
-function layer(files: Record<string, string | Buffer>, links: Record<string, string> = {}) {
-  const tar = pack();
-  const mtime = new Date(0);
-  for (const [name, content] of Object.entries(files)) tar.entry({ name, mode: 0o755, mtime }, content);
-  for (const [name, linkname] of Object.entries(links)) tar.entry({ name, type: "symlink", linkname, mtime });
-  tar.finalize();
-  return tar as AsyncIterable<Uint8Array>;
-}
-
-/** No bash, no users, and not even /etc. */
-const busybox = () => layer({ "bin/busybox": readFileSync("/bin/busybox") }, { "bin/sh": "busybox" });
 
 test("a BusyBox image becomes a template that runs commands, and pulling it again boots nothing", async () => {
   const config = { env: ["PATH=/bin", "COLOUR=deep blue"], user: "70000:70001", workingDir: "/srv/app" };

@@ -88,7 +88,7 @@ test("a damaged layer is named, and leaves nothing", async () => {
   await using server = await TestServer.start();
   const [document] = globSync(join(server.directory, "repository/snapshots/*"));
   const { disk, memory } = JSON.parse(await readFile(document, "utf8")).content;
-  const flipMiddle = (bytes: Buffer) => Buffer.from(bytes).fill(0x55, 8192, bytes.length * 0.7);
+  const flipMiddle = (bytes: Buffer) => Buffer.from(bytes).fill(0x55, 8192, Math.floor(bytes.length * 0.7));
   const damages: [{ digest: string }, (bytes: Buffer) => Buffer | undefined][] = [
     [disk[0], (bytes) => bytes.subarray(0, 100_000)],
     [disk[1], () => undefined],

@@ -7,7 +7,7 @@ import type { Content } from "../model.ts";
 import { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
 import { Machine } from "./machine.ts";
-import { prefetch } from "./traces.ts";
+import { prefetch } from "./prefetch.ts";
 
 /** Says why this host cannot restore the content's memory, if it cannot. */
 export function whyNotRunnable({ vmm }: Host, { memory }: Content): string | undefined {
@@ -31,14 +31,15 @@ export async function launch(host: Host, content: Content): Promise<Machine> {
   try {
     store.machines.save(record);
     footprint.makeDirectory();
-    prefetch(host, content);
     const upper = join(footprint.directory, "upper");
     const disk = footprint.attach(content.disk, { kind: "disk", upper, size: content.diskMiB * 2 ** 20, trace: true });
     const shape = { directory: footprint.directory, cpuCount, memoryMiB };
-    if (memory) {
+    const mapped = memory && footprint.attach(memory.layers, { kind: "memory" });
+    prefetch(host, content, disk, mapped);
+    if (memory && mapped) {
       const [attached, { path: memoryPath }, statePath] = await allOrFirstFailure([
         disk,
-        footprint.attach(memory.layers, { kind: "memory" }),
+        mapped,
         store.transfers.localFile(memory.state),
       ]);
       footprint.vm = await vmm.load({ ...shape, disk: attached, memoryPath, statePath });

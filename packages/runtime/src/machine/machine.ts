@@ -133,10 +133,14 @@ export class Machine implements MergeTaker, AsyncDisposable {
     if (!options.last) background.run("compact a machine's layers", () => compactor.compact(current));
   }
 
-  /** What it has touched of its memory and read of its disk since its launch. */
-  async footsteps(): Promise<{ memory: Range[]; disk: Range[] }> {
-    const [{ touched }, disk] = await Promise.all([this.#vm.memory().then(readPageMap), this.#disk.reads()]);
-    return { memory: touched, disk };
+  /** Since its launch. */
+  async touchedMemory(): Promise<Range[]> {
+    return (await readPageMap(await this.#vm.memory())).touched;
+  }
+
+  /** Since its launch. It can be asked once. */
+  diskReads(): Promise<Range[]> {
+    return this.#disk.reads();
   }
 
   applyMerge(merge: Merge): Promise<void> {

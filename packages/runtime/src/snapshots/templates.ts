@@ -177,13 +177,15 @@ export class Templates {
       host.store.blobs.pin(lease.id, blobsOf(content));
       captured = { ...content, sharedDiskLayers: content.disk.length };
     });
-    const boot = (await booted.footsteps()).disk;
+    const boot = await booted.diskReads();
 
     // A trial start proves that the capture restores, and shows what a start reads.
     await using trial = await launch(host, captured);
     const restored = await step(trial.start(identity));
+    const firstAnswer = await trial.touchedMemory();
     for (const argv of [LOGIN_SHELL, PYTHON]) await exercise(restored, argv);
-    return { ...captured, traces: [saveTrace(host.store.blobs, lease.id, { ...(await trial.footsteps()), boot })] };
+    const trace = { firstAnswer, memory: await trial.touchedMemory(), disk: await trial.diskReads(), boot };
+    return { ...captured, traces: [saveTrace(host.store.blobs, lease.id, trace)] };
   }
 
   async #publish(name: string, recipe: string, content: Content): Promise<SnapshotRecord> {

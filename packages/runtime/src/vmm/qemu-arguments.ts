@@ -61,6 +61,8 @@ function kernelCommandLine(cpu: HostCpu): string {
     if (cpu.tscKHz) options.push(`tsc_early_khz=${cpu.tscKHz}`);
     // An emulated CPU does not speculate.
     options.push("tsc=reliable", "no_timer_check", "mitigations=off", "nosoftlockup");
+    // Code at a new address is translated anew, which makes a login shell four times slower.
+    options.push("norandmaps");
   }
   return options.join(" ");
 }

@@ -92,6 +92,7 @@ export class Generation implements AsyncDisposable {
 
   #store(start: number, sectors: number, source: Uint8Array, sourceOffset: number): void {
     const map = this.map;
+    this.journal.settle();
     this.#dataDirty = true;
     for (let done = 0; done < sectors; ) {
       map.seek(start + done, Math.min(sectors - done, PIECE_SECTORS_MAX));
@@ -156,6 +157,7 @@ export class Generation implements AsyncDisposable {
       if (map.zeroed) content.fill(0, done * SECTOR, (done + map.sectors) * SECTOR);
       else if (map.mapped) this.data.readSync(map.slot * SECTOR, map.sectors * SECTOR, content, done * SECTOR);
     }
+    this.journal.settle();
     const slot = this.#freshSlot(start, sectors);
     this.#dataDirty = true;
     this.data.write(slot * SECTOR, content.length, content, 0);

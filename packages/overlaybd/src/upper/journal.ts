@@ -20,6 +20,7 @@ export class Journal implements AsyncDisposable {
   readonly #entry = new Uint8Array(this.#words.buffer);
   #file: WritableFile;
   #count = 0;
+  #inDoubt = false;
   #closing: Promise<unknown> = Promise.resolve();
 
   private constructor(files: FileSystem, path: string, file: WritableFile) {
@@ -64,8 +65,28 @@ export class Journal implements AsyncDisposable {
   /** Slot 0 stands for zeros. */
   append(start: number, sectors: number, slot: number): void {
     putEntry(this.#words, 0, start, sectors, slot, slot === 0);
-    this.#file.writeSmall(HEADER_BYTES + this.#count * ENTRY_BYTES, this.#entry);
+    try {
+      this.#file.writeSmall(HEADER_BYTES + this.#count * ENTRY_BYTES, this.#entry);
+    } catch (error) {
+      this.#inDoubt = true;
+      this.settle();
+      throw error;
+    }
     this.#count++;
+  }
+
+  /**
+   * An append that failed may have arrived all the same, and a replay would put it on top of later writes. This erases it
+   * or throws, and so must come before any write to the data.
+   */
+  settle(): void {
+    if (!this.#inDoubt) return;
+    const position = HEADER_BYTES + this.#count * ENTRY_BYTES;
+    const found = Buffer.alloc(ENTRY_BYTES);
+    if (position + ENTRY_BYTES <= this.#file.size) this.#file.readSync(position, ENTRY_BYTES, found, 0);
+    // Writing only if need be lets overwrites go on while the disk is full.
+    if (found.some((byte) => byte !== 0)) this.#file.write(position, ENTRY_BYTES, found.fill(0), 0);
+    this.#inDoubt = false;
   }
 
   entriesFrom(first: number): Uint8Array {

@@ -27,6 +27,7 @@ export {
 export { MappedWriter } from "./mapped-writes.ts";
 export { createMemoryFile, Mapping } from "./mappings.ts";
 export { KEEPER_PROGRAM, PacketSocket } from "./packets.ts";
+export { type PageRun, scanPages } from "./pages.ts";
 export { ProcessHandle, readProcessMemory, readProcessMemorySync } from "./process.ts";
 export { readAt } from "./reads.ts";
 export { hasUnreadOutput } from "./sockets.ts";

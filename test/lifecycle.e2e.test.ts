@@ -27,7 +27,7 @@ test("processes, open files, terminals and memory carry on after a resume and in
   await parent.pty.sendInput(terminal.pid, Buffer.from("WORD=kept\n"));
 
   await parent.pause();
-  expect(await server.footprint()).toEqual({ vms: 0, devices: 0, folders: 0 });
+  await eventually(async () => expect(await server.footprint()).toEqual({ vms: 0, devices: 0, folders: 0 }));
   await parent.connect();
   for (const [index, sandbox] of [...(await forkOf(parent, 2)), parent].entries()) {
     expect(await askKeeper(sandbox, `put b ${index}`)).toBe(`a=1 b=${index}`);
@@ -154,7 +154,7 @@ test("concurrent calls have one outcome", async () => {
   expect(vmsOf(server.directory)).toHaveLength(1);
   const [, , kills] = await Promise.all([all("/pause"), all("/connect"), all("", "DELETE")]);
   expect(kills).toEqual([204, 404, 404, 404]);
-  expect(await server.footprint()).toEqual({ vms: 0, devices: 0, folders: 0 });
+  await eventually(async () => expect(await server.footprint()).toEqual({ vms: 0, devices: 0, folders: 0 }));
 });
 
 test("an extension that races the deadline is either refused or kept", async () => {

@@ -97,8 +97,10 @@ export class Transitions {
       });
       sandboxes.update({ ...sandbox, endsAt: createdAt, standing: { state: "paused", snapshotId: id } });
     });
-    await this.#destroyMachine(sandbox.id, sandboxPaused(sandbox.id));
-    this.#publisher.enqueue(id);
+    // The kernel takes as long to free a VM as the capture took. The caller need not wait, but the next operation does.
+    const freeing = this.#destroyMachine(sandbox.id, sandboxPaused(sandbox.id));
+    this.#host.background.run("free a paused sandbox's VM", () => freeing.then(() => this.#publisher.enqueue(id)));
+    this.turns.run(sandbox.id, () => freeing).catch(() => {});
   }
 
   capture(sandbox: SandboxRecord, options: CaptureOptions, commit: (content: Content) => void): Promise<void> {

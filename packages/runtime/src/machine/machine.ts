@@ -82,7 +82,10 @@ export class Machine implements MergeTaker, AsyncDisposable {
   async start(identity: Identity): Promise<Guest> {
     this.#link = new AgentLink(this.#vm, identity);
     try {
-      return await this.#link.guest();
+      const guest = await this.#link.guest();
+      // Asked now, so that a capture need not.
+      this.#vm.memory().catch(() => {});
+      return guest;
     } catch (error) {
       const died = await Promise.race([
         this.#vm.exited.then(() => true),

@@ -2,10 +2,10 @@ import { alignedBuffer, isAllZero, readProcessMemory } from "@varve/native";
 import { LayerWriter, Stack } from "@varve/overlaybd";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { MemoryRegion } from "../vmm/vmm.ts";
-import { addPage, PAGE_BYTES, type Range } from "./page-map.ts";
+import { addRange, PAGE_BYTES, type Range } from "./page-map.ts";
 
 /** Small enough to stay in the CPU's cache between its copy and its write. */
-const BATCH_BYTES = 2 * 2 ** 20;
+const BATCH_BYTES = 2 ** 20;
 
 function* inBatches(ranges: readonly Range[]): Generator<Range[]> {
   let batch: Range[] = [];
@@ -39,7 +39,7 @@ async function keepChanged(batch: readonly Range[], pages: Buffer, earlier: Stac
         pages.compare(scratch, within, within + PAGE_BYTES, from, from + PAGE_BYTES) === 0 &&
         !isAllZero(pages, from, PAGE_BYTES);
       if (same) continue;
-      addPage(changed, offset + within);
+      addRange(changed, offset + within, PAGE_BYTES);
       if (to !== from) pages.copyWithin(to, from, from + PAGE_BYTES);
       to += PAGE_BYTES;
     }

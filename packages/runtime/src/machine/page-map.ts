@@ -1,4 +1,6 @@
-import { open } from "node:fs/promises";
+import { closeSync, openSync, read } from "node:fs";
+import { promisify } from "node:util";
+import { type PageRun, scanPages } from "@varve/native";
 import { RuntimeError } from "../errors.ts";
 import type { MemoryRegion } from "../vmm/vmm.ts";
 
@@ -20,32 +22,43 @@ export interface PageMap {
   readonly touched: Range[];
 }
 
-export function addPage(ranges: Range[], offset: number): void {
+export function addRange(ranges: Range[], offset: number, length: number): void {
   const last = ranges.at(-1);
-  if (last && last[0] + last[1] === offset) last[1] += PAGE_BYTES;
-  else ranges.push([offset, PAGE_BYTES]);
+  if (last && last[0] + last[1] === offset) last[1] += length;
+  else ranges.push([offset, length]);
 }
 
-export async function readPageMap({ pid, address, size }: MemoryRegion): Promise<PageMap> {
-  await using file = await open(`/proc/${pid}/pagemap`, "r");
-  const map: PageMap = { written: [], touched: [] };
-  const pages = size / PAGE_BYTES;
+const ended = (): RuntimeError => new RuntimeError("VM_FAILED", "The VM ended during its capture.");
+
+/** What `scanPages` gives, on any kernel, at the cost of an entry for every page. */
+export async function readEntries(fd: number, start: number, end: number): Promise<PageRun[]> {
+  const runs: { address: number; length: number; file: boolean }[] = [];
   const entries = Buffer.allocUnsafeSlow(ENTRIES_PER_READ * ENTRY_BYTES);
-  for (let first = 0; first < pages; first += ENTRIES_PER_READ) {
-    const count = Math.min(ENTRIES_PER_READ, pages - first);
-    const { bytesRead } = await file.read(
-      entries,
-      0,
-      count * ENTRY_BYTES,
-      (address / PAGE_BYTES + first) * ENTRY_BYTES,
-    );
-    if (bytesRead !== count * ENTRY_BYTES) throw new RuntimeError("VM_FAILED", "The VM ended during its capture.");
-    for (let index = 0; index < count; index++) {
-      const flags = entries[index * ENTRY_BYTES + 7];
-      if ((flags & PRESENT_OR_SWAPPED) === 0) continue;
-      addPage(map.touched, (first + index) * PAGE_BYTES);
-      if ((flags & FILE_BACKED) === 0) addPage(map.written, (first + index) * PAGE_BYTES);
+  for (let address = start; address < end; ) {
+    const bytes = Math.min(ENTRIES_PER_READ, (end - address) / PAGE_BYTES) * ENTRY_BYTES;
+    const { bytesRead } = await promisify(read)(fd, entries, 0, bytes, (address / PAGE_BYTES) * ENTRY_BYTES);
+    if (bytesRead !== bytes) throw ended();
+    for (let at = ENTRY_BYTES - 1; at < bytes; at += ENTRY_BYTES, address += PAGE_BYTES) {
+      if ((entries[at] & PRESENT_OR_SWAPPED) === 0) continue;
+      const file = (entries[at] & FILE_BACKED) !== 0;
+      const last = runs.at(-1);
+      if (last?.file === file && last.address + last.length === address) last.length += PAGE_BYTES;
+      else runs.push({ address, length: PAGE_BYTES, file });
     }
   }
+  return runs;
+}
+
+export async function readPageMap({ pid, address: start, size }: MemoryRegion): Promise<PageMap> {
+  using cleanup = new DisposableStack();
+  const fd = cleanup.adopt(openSync(`/proc/${pid}/pagemap`, "r"), closeSync);
+  const map: PageMap = { written: [], touched: [] };
+  const runs = (await scanPages(fd, start, start + size)) ?? (await readEntries(fd, start, start + size));
+  for (const { address, length, file } of runs) {
+    addRange(map.touched, address - start, length);
+    if (!file) addRange(map.written, address - start, length);
+  }
+  // A guest that has run has written. A process that has died has no pages.
+  if (map.written.length === 0) throw ended();
   return map;
 }

@@ -57,6 +57,17 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     assert.deepEqual(await readAt(disk.path, 0, 4 * KiB), Buffer.alloc(4 * KiB));
   });
 
+  test("a long range is zeroed whole, and no further", async () => {
+    await using disk = await rig.attach({ size: 1024 * MiB });
+    const bytes = noise("marks", 1024);
+    const end = 1001 * MiB;
+    for (const position of [0, 500 * MiB, end - 512]) await writeAt(disk.path, position, bytes);
+    await run("fallocate", "--zero-range", "--offset=512", `--length=${end - 512}`, disk.path);
+    assert.deepEqual(await readAt(disk.path, 0, 1024), Buffer.from(bytes).fill(0, 512));
+    assert.deepEqual(await readAt(disk.path, 500 * MiB, 1024), Buffer.alloc(1024));
+    assert.deepEqual(await readAt(disk.path, end - 512, 1024), Buffer.from(bytes).fill(0, 0, 512));
+  });
+
   test("a request past the end fails alone", async () => {
     await using disk = await rig.attach({ size: MiB });
     await assert.rejects(writeAt(disk.path, MiB, noise("past", 512)), { code: "ENOSPC" });
@@ -181,7 +192,12 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     await using quiet = await rig.attach({ size: MiB });
     const job = ["--name=flood", "--rw=read", "--bs=1m", "--iodepth=64", "--ioengine=libaio", "--direct=1"];
     const stopFile = rig.path("stop");
-    const endless = ["--time_based", "--runtime=600", `--trigger-file=${stopFile}`];
+    const endless = [
+      "--time_based",
+      "--runtime=600",
+      `--aux-path=${join(stopFile, "..")}`,
+      `--trigger-file=${stopFile}`,
+    ];
     const flood = run("fio", ...job, ...endless, "--thread", `--filename=${flooded.path}`);
     try {
       await until(async () => (await rig.counts(flooded.id)).readBytes > 64 * MiB);

@@ -1,9 +1,14 @@
 import { setMaxListeners } from "node:events";
+import { setImmediate } from "node:timers/promises";
 import type { Disk } from "@varve/overlaybd";
 import type { Trace } from "../../devices.ts";
 import { DeviceError } from "../../errors.ts";
 import type { BlockTarget } from "../../target.ts";
 import { RangeRecorder } from "./range-recorder.ts";
+
+/** Zeroing frees the upper's pages as it goes, which for a long range would hold up the worker's other devices. */
+const ZEROING_STEP_BYTES = 8 << 20;
+const ZEROING_TURN_MS = 2;
 
 /** An overlaybd disk as a block target. After a crash it is served before it is open again, and requests wait. */
 export class Volume implements BlockTarget {
@@ -70,11 +75,18 @@ export class Volume implements BlockTarget {
   }
 
   async writeZeroes(position: number, length: number): Promise<void> {
-    (await this.disk).writeZeroes(position, length);
+    const disk = await this.disk;
+    for (let done = 0, turnStart = performance.now(); done < length; done += ZEROING_STEP_BYTES) {
+      if (performance.now() - turnStart > ZEROING_TURN_MS) {
+        await setImmediate();
+        turnStart = performance.now();
+      }
+      disk.writeZeroes(position + done, Math.min(ZEROING_STEP_BYTES, length - done));
+    }
   }
 
-  async discard(position: number, length: number): Promise<void> {
-    (await this.disk).discard(position, length);
+  discard(position: number, length: number): Promise<void> {
+    return this.writeZeroes(position, length);
   }
 
   /** A flush that the device's user asked for. */

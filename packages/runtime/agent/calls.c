@@ -43,7 +43,8 @@ static long call_locked(struct session *session, unsigned number, const long a[6
 long call_agent(struct session *session, unsigned number, const long a[6]) {
   // These two reach a file system, and so must not hold the lock.
   if (number == AGENT_UNCHANGED) return check_unchanged(a);
-  if (number == AGENT_REAL_PATH) return realpath((const char *)a[0], (char *)a[1]) ? (long)strlen((char *)a[1]) : -errno;
+  if (number == AGENT_REAL_PATH)
+    return realpath((const char *)a[0], (char *)a[1]) ? (long)strlen((char *)a[1]) : -errno;
   loop_lock();
   long value = call_locked(session, number, a);
   loop_unlock();

@@ -27,7 +27,7 @@ struct process {
   int input, outputs[2];
   int status;
   // Finished means exited with its outputs closed. Impatient means that other holders of them are not waited for.
-  bool supervised, exited, finished, impatient, timed_out;
+  bool supervised, exited, finished, impatient, timed_out, has_one_output;
   int64_t deadline_ms, seen_at_ms;
   uint32_t follower;
   struct backlog backlog;
@@ -44,7 +44,8 @@ static bool is_forgotten(const struct process *process, int64_t now_ms) {
 }
 
 static struct process *find(pid_t pid) {
-  struct process *process = processes;
+  // A record has no pid until its child exists.
+  struct process *process = pid > 0 ? processes : NULL;
   while (process && process->pid != pid) process = process->next;
   return process;
 }
@@ -94,7 +95,8 @@ static size_t read_output(struct process *process, int source) {
     if (count == 0 || errno != EAGAIN) loop_close(&process->outputs[source]);
     return 0;
   }
-  struct frame *frame = backlog_add(&process->backlog, source + 1, bytes, count);
+  uint8_t detail = process->has_one_output ? OUTPUT_TERMINAL : source ? OUTPUT_STDERR : OUTPUT_STDOUT;
+  struct frame *frame = backlog_add(&process->backlog, detail, bytes, count);
   frame->id = process->follower;
   if (process->follower) channel_send(frame);
   else backlog_trim(&process->backlog);
@@ -184,6 +186,7 @@ long process_supervise(pid_t pid, const int fds[3], const void *label, size_t la
   process->input = fds[0];
   process->outputs[0] = fds[1];
   process->outputs[1] = fds[2];
+  process->has_one_output = fds[2] < 0;
   process->label = memcpy(allocate(label_bytes + 1), label, label_bytes);
   process->label_bytes = label_bytes;
   process->supervised = true;
@@ -219,7 +222,7 @@ static void signal_process(struct process *process, int signal) {
 
 long process_signal(pid_t pid, int signal) {
   struct process *process = find_unfinished(pid);
-  if (!process || pid <= 0) return -ESRCH;
+  if (!process) return -ESRCH;
   signal_process(process, signal);
   return 0;
 }

@@ -108,5 +108,8 @@ struct WIRE listed_process {
   uint32_t pid, label_bytes;
 };
 
+// The detail of a process's data frame. One that has no error descriptor is on a terminal.
+enum { OUTPUT_STDOUT = 1, OUTPUT_STDERR, OUTPUT_TERMINAL };
+
 // The detail of an exit frame, whose payload is a wait status.
 #define EXIT_TIMED_OUT 1

@@ -1,6 +1,7 @@
 // Pumps bytes between the host and a socket, pipe, terminal or inotify queue, each way only as far as credit goes.
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -48,7 +49,10 @@ static size_t write_some(struct stream *stream, const uint8_t *bytes, size_t len
 
 static void write_unwritten(struct stream *stream) {
   size_t length = stream->unwritten_end - stream->unwritten_start;
-  stream->unwritten_start += write_some(stream, stream->unwritten + stream->unwritten_start, length);
+  size_t written = write_some(stream, stream->unwritten + stream->unwritten_start, length);
+  // A full terminal whose other side has closed is always ready, and yet never takes more or fails.
+  if (!written && poll(&(struct pollfd){.fd = stream->fd}, 1, 0) > 0) stream->error = EPIPE;
+  stream->unwritten_start += written;
   if (stream->unwritten_start < stream->unwritten_end) return;
   free(stream->unwritten);
   stream->unwritten = NULL;

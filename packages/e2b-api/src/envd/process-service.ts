@@ -59,32 +59,19 @@ async function pidOf(guest: Guest, process: ProcessSelector | undefined): Promis
 /** Whether each process that has been asked about has a terminal, so that a keystroke is one round trip. */
 class Terminals {
   static readonly #KNOWN_MAX = 1024;
-  readonly #known = new WeakMap<Guest, Map<number, Promise<boolean | undefined>>>();
+  readonly #known = new WeakMap<Guest, Map<number, boolean>>();
 
-  note(guest: Guest, pid: number, terminal: Promise<boolean | undefined>): Promise<boolean | undefined> {
+  note(guest: Guest, pid: number, terminal: boolean): void {
     const known = this.#known.get(guest) ?? new Map();
     if (known.size >= Terminals.#KNOWN_MAX) known.clear();
     this.#known.set(guest, known.set(pid, terminal));
-    return terminal;
-  }
-
-  /** Nothing if the process was not running. */
-  has(guest: Guest, pid: number): Promise<boolean | undefined> {
-    const known = this.#known.get(guest)?.get(pid);
-    return (
-      known ??
-      this.note(
-        guest,
-        pid,
-        guest.processes.label(pid).then((label) => parseLabel(label)?.terminal),
-      )
-    );
   }
 
   async require(guest: Guest, pid: number, wanted: boolean): Promise<void> {
-    const terminal = await this.has(guest, pid);
-    if (terminal === wanted) return;
+    const terminal = this.#known.get(guest)?.get(pid) ?? parseLabel(await guest.processes.label(pid))?.terminal;
     if (terminal === undefined) throw new ConnectError(`Process ${pid} is not running.`, Code.NotFound);
+    this.note(guest, pid, terminal);
+    if (terminal === wanted) return;
     const message = terminal ? "has a terminal, so its input is pty and ends with Ctrl-D" : "has no terminal";
     throw new ConnectError(`Process ${pid} ${message}.`, Code.FailedPrecondition);
   }
@@ -97,11 +84,11 @@ function sizeOf({ size }: PTY): { columns: number; rows: number } {
 function eventsOf(
   context: HandlerContext,
   process: ProcessReader,
-  options: { terminal: boolean; ownsDeadline: boolean },
+  options: { ownsDeadline: boolean },
 ): AsyncIterable<EventResponse> {
   const of = (event: ProcessEvent): EventResponse => {
     if (event.type !== "exit") {
-      const output = { case: options.terminal ? "pty" : event.type, value: event.data } as const;
+      const output = { case: event.type === "terminal" ? "pty" : event.type, value: event.data } as const;
       return { event: { event: { case: "data", value: { output } } } };
     }
     if (event.timedOut && options.ownsDeadline) throw new ConnectError("The command timed out.", Code.DeadlineExceeded);
@@ -158,15 +145,14 @@ export function createProcessService(): ServiceImpl<typeof Process> {
         .catch((error) => {
           throw error instanceof GuestError && error.code === "ENOENT" ? invalid(error.message) : error;
         });
-      terminals.note(guest, process.pid, Promise.resolve(terminal));
-      yield* eventsOf(context, process, { terminal, ownsDeadline: true });
+      terminals.note(guest, process.pid, terminal);
+      yield* eventsOf(context, process, { ownsDeadline: true });
     },
 
     async *connect(request, context) {
       const { guest } = callerOf(context);
       const pid = await pidOf(guest, request.process);
-      const terminal = (await terminals.has(guest, pid)) ?? false;
-      yield* eventsOf(context, await guest.processes.attach(pid), { terminal, ownsDeadline: false });
+      yield* eventsOf(context, await guest.processes.attach(pid), { ownsDeadline: false });
     },
 
     async update({ process, pty }, context) {

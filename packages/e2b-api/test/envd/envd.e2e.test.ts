@@ -289,6 +289,13 @@ test("a polled watcher outlasts a pause, during which only the token wakes the s
   expect(await own.sandbox.isRunning()).toBe(false);
 });
 
+test("commands run in a sandbox that has no bash", async () => {
+  const own = await createSubject(server);
+  await own.sandbox.files.remove("/bin/bash");
+  expect(await sh(own.sandbox, "echo $0 $USER")).toBe("/bin/sh user");
+  await own.sandbox.kill();
+});
+
 test("the plain routes", async () => {
   expect(JSON.parse((await envd("/envs")).body)).toMatchObject({
     SHARED: "sandbox",

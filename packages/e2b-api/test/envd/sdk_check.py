@@ -43,15 +43,17 @@ def check_sync():
     sandbox.files.write("data/é.bin", io.BytesIO(content))
     assert sandbox.files.read("data/é.bin", format="bytes") == content
     events, deadline = [], time.time() + PATIENCE_SECONDS
-    while len(events) < 2 and time.time() < deadline:
+    while len(events) < 3 and time.time() < deadline:
         events += [(event.type, event.name) for event in watcher.get_new_events()]
-    assert events == [(FilesystemEventType.CREATE, "é.bin"), (FilesystemEventType.WRITE, "é.bin")], events
+    kinds = [FilesystemEventType.CREATE, FilesystemEventType.CHMOD, FilesystemEventType.WRITE]
+    assert events == [(kind, "é.bin") for kind in kinds], events
     watcher.stop()
 
     sandbox.pause()
     assert not sandbox.is_running()
     sandbox = Sandbox.connect(sandbox.sandbox_id)
-    assert [(entry.name, entry.size, entry.owner) for entry in sandbox.files.list("data")] == [("é.bin", len(content), "user")]
+    [entry] = sandbox.files.list("data")
+    assert (entry.name, entry.size, entry.owner) == ("é.bin", len(content), "user")
     assert sandbox.kill() and not sandbox.is_running()
 
 

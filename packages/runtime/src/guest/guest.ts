@@ -142,7 +142,7 @@ export class Guest {
         const [stdout, stderr] = [output.stdout, output.stderr].map((chunks) => Buffer.concat(chunks).toString());
         return { exitCode: event.exitCode, stdout, stderr };
       }
-      output[event.type].push(event.data);
+      output[event.type === "stderr" ? "stderr" : "stdout"].push(event.data);
       bytes += event.data.length;
       if (bytes > RUN_OUTPUT_BYTES_MAX) break;
     }

@@ -6,6 +6,8 @@ import { BACKLOG_ITEM_COST, BACKLOG_MAX, EXIT_TIMED_OUT, FRAME, type Frame, word
 /** The backlog, and what two full pipes add to it when a process is killed. */
 const UNREAD_COST_MAX = 4 * BACKLOG_MAX;
 const URGENT_COST = BACKLOG_MAX / 4;
+/** By a data frame's detail, from 1. */
+const SOURCES = ["stdout", "stderr", "terminal"] as const;
 
 export interface ProcessExit {
   readonly type: "exit";
@@ -15,7 +17,7 @@ export interface ProcessExit {
   readonly timedOut: boolean;
 }
 
-export type ProcessEvent = { readonly type: "stdout" | "stderr"; readonly data: Buffer } | ProcessExit;
+export type ProcessEvent = { readonly type: (typeof SOURCES)[number]; readonly data: Buffer } | ProcessExit;
 
 /**
  * Yields a process's output and then its exit. An event counts as read once the next is asked for; what no reader
@@ -33,9 +35,8 @@ interface Cursor {
 const costOf = (event: ProcessEvent): number => (event.type === "exit" ? 0 : event.data.length + BACKLOG_ITEM_COST);
 
 function parseEvent({ type, detail, payload }: Frame): ProcessEvent {
-  if (type === FRAME.data && (detail === 1 || detail === 2) && payload.length > 0) {
-    return { type: detail === 1 ? "stdout" : "stderr", data: payload };
-  }
+  const source = SOURCES[detail - 1];
+  if (type === FRAME.data && source && payload.length > 0) return { type: source, data: payload };
   if (type !== FRAME.exit || payload.length !== 4) throw protocolError("a frame that does not fit a process");
   const signal = payload[0] & 0x7f;
   const timedOut = detail === EXIT_TIMED_OUT;

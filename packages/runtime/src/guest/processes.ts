@@ -47,7 +47,10 @@ export class Processes {
       throw new GuestError("BAD_ARGUMENT", "The command and its variables are too long. Pass long text in a file.");
     }
     const cached = this.#accounts.cached;
-    this.#prepared ??= this.#prepare();
+    this.#prepared ??= this.#prepare().catch((error) => {
+      this.#prepared = undefined;
+      throw error;
+    });
     if (cached) {
       try {
         await this.#prepared;

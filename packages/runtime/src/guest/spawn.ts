@@ -30,7 +30,7 @@ export interface SpawnOptions {
   readonly user?: string;
   /** Without it, the process reads the end of its input at once. */
   readonly stdin?: boolean;
-  /** Runs it on a terminal, all of whose output counts as `stdout`. */
+  /** Runs it on a terminal of this size. */
   readonly terminal?: TerminalSize;
   /** Kills it after this much of the guest's own time, whether or not a host is connected. */
   readonly timeoutMs?: number;

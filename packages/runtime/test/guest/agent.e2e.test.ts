@@ -33,7 +33,12 @@ const md5 = (bytes: Uint8Array): string => createHash("md5").update(bytes).diges
 const eventually = (check: () => Promise<void>): Promise<void> => vi.waitFor(check, { timeout: 60_000, interval: 50 });
 const spawn = (script: string, options = {}): Promise<ProcessReader> =>
   guest.processes.spawn(["sh", "-c", script], options);
-const descriptors = async (): Promise<number> => (await guest.files.list("/proc/1/fd", 1)).length;
+
+/** How many the agent has open, but for those of this listing. */
+async function descriptors(): Promise<number> {
+  const entries = await guest.files.list("/proc/1/fd", 1);
+  return entries.filter(({ link }) => link?.text && link.text !== "/proc/1/fd").length;
+}
 
 async function sh(script: string, options = {}): Promise<string> {
   const { exitCode, stdout, stderr } = await guest.run(["sh", "-c", script], options);
@@ -157,6 +162,13 @@ describe("a process", () => {
     await expect(guest.processes.write(reader.pid, Buffer.alloc(2 << 20))).rejects.toEqual(coded("EPIPE"));
   });
 
+  test("on a terminal that ends without reading fails it too", async () => {
+    const reader = await spawn("stty raw -echo; echo ready; sleep 0.5", { terminal: { columns: 80, rows: 24 } });
+    expect((await reader[Symbol.asyncIterator]().next()).value.type).toBe("terminal");
+    await expect(guest.processes.write(reader.pid, Buffer.alloc(2 << 20))).rejects.toEqual(coded("EPIPE"));
+    reader[Symbol.dispose]();
+  });
+
   test("is held back by a slow reader, which holds back nothing else", async () => {
     const reader = await spawn("dd if=/dev/zero bs=64k count=64 2> /dev/null; touch /tmp/flooded");
     await setTimeout(1000);
@@ -178,6 +190,7 @@ describe("a process", () => {
     const reader = await spawn("sleep 100 & echo held; wait");
     await guest.processes.signal(reader.pid, 9);
     expect((await finish(reader)).exit).toMatchObject({ signal: 9, exitCode: 137 });
+    await expect(guest.processes.attach(0)).rejects.toEqual(coded("ESRCH"));
     await expect(guest.processes.signal(1, 9)).rejects.toEqual(coded("ESRCH"));
   });
 

@@ -12,7 +12,7 @@ import {
   TimeoutError,
 } from "e2b";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
-import { eventually, sh } from "../../../../test/support/guests.ts";
+import { eventually, forkOf, sh } from "../../../../test/support/guests.ts";
 import { TestServer } from "../../../../test/support/server.ts";
 import { Code, EnvdClient, Signal } from "../../src/envd/client.ts";
 import { createSubject, type RawRequest, type Reply, routing, type Subject, send } from "./support.ts";
@@ -287,6 +287,32 @@ test("a polled watcher outlasts a pause, during which only the token wakes the s
   await own.sandbox.kill();
   await expect(running.wait()).rejects.toThrow("was killed");
   expect(await own.sandbox.isRunning()).toBe(false);
+});
+
+test("a fork in the middle of traffic both ways harms neither the parent's upload nor the child", async () => {
+  const { sandbox: parent } = await createSubject(server);
+  await parent.files.write("/dev/shm/file", "old");
+  const flood = await parent.commands.run("while :; do printf %999s; done", { background: true, timeoutMs: 0 });
+  const [block, hash] = [randomBytes(1 << 20), createHash("md5")];
+  let forking: Promise<Sandbox[]> = Promise.resolve([]);
+  async function* content(): AsyncGenerator<Buffer> {
+    for (let count = 0; count < 32; count++) {
+      if (count === 16) forking = forkOf(parent, 2);
+      hash.update(block);
+      yield block;
+    }
+  }
+  await parent.files.write("/dev/shm/file", ReadableStream.from(content()), { requestTimeoutMs: 0 });
+  await flood.kill();
+  const whole = hash.digest("hex");
+  expect(await sh(parent, "md5sum < /dev/shm/file")).toContain(whole);
+  expect(await forking).toHaveLength(2);
+  for (const child of await forking) {
+    expect(await child.commands.kill(flood.pid)).toBe(true);
+    expect([md5(Buffer.from("old")), whole]).toContain((await sh(child, "md5sum < /dev/shm/file")).slice(0, 32));
+    await child.kill();
+  }
+  await parent.kill();
 });
 
 test("commands run in a sandbox that has no bash", async () => {

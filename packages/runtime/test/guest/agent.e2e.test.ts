@@ -114,6 +114,13 @@ describe("the machine", () => {
     expect(await result).toBe("back");
   });
 
+  test("outlives a process that takes all its memory", async () => {
+    // Any more, and the kernel would refuse it outright.
+    const bytes = (await guest.metrics()).memoryTotalBytes - 2 ** 20;
+    expect((await guest.run(["dd", "if=/dev/zero", "of=/dev/null", `bs=${bytes}`, "count=1"])).exitCode).toBe(137);
+    expect(await sh("echo alive")).toBe("alive");
+  });
+
   test("reaps orphans", async () => {
     const pid = await sh("sleep 0.1 > /dev/null 2>&1 & echo $!");
     await eventually(() => expect(guest.files.stat(`/proc/${pid}`)).rejects.toEqual(coded("ENOENT")));

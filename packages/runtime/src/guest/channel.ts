@@ -34,7 +34,7 @@ export class Channel {
   readonly #closed = Promise.withResolvers<void>();
   #error: GuestError | undefined;
   #lastId = 0;
-  #lazyFrames: Buffer[] = [];
+  #unsent: Uint8Array[] = [];
   #lazyTimer: NodeJS.Timeout | undefined;
   /** How much may still arrive for streams that this side has closed. */
   #strayBytesAllowed = 0;
@@ -118,23 +118,25 @@ export class Channel {
   }
 
   send(type: number, id: number, parts: readonly Uint8Array[] = [], detail = 0): void {
-    this.#lazyFrames.push(encodeFrame(this.#nonce, { type, id, detail }, parts));
+    this.#unsent.push(...encodeFrame(this.#nonce, { type, id, detail }, parts));
     this.flush();
   }
 
   sendLazily(type: number, id: number, parts: readonly Uint8Array[] = []): void {
     if (this.#error) return;
-    this.#lazyFrames.push(encodeFrame(this.#nonce, { type, id, detail: 0 }, parts));
+    this.#unsent.push(...encodeFrame(this.#nonce, { type, id, detail: 0 }, parts));
     this.#lazyTimer ??= setTimeout(() => this.flush(), LAZY_FRAME_MS);
   }
 
   flush(): void {
-    const frames = this.#lazyFrames;
-    this.#lazyFrames = [];
+    const pieces = this.#unsent;
+    this.#unsent = [];
     clearTimeout(this.#lazyTimer);
     this.#lazyTimer = undefined;
-    if (this.#error || frames.length === 0) return;
-    this.#socket.write(frames.length === 1 ? frames[0] : Buffer.concat(frames));
+    if (this.#error || pieces.length === 0) return;
+    this.#socket.cork();
+    for (const piece of pieces) this.#socket.write(piece);
+    this.#socket.uncork();
   }
 
   close(reason: string | Error): void {

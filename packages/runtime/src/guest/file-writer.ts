@@ -30,6 +30,7 @@ export interface WriteOptions {
   readonly attributes?: { readonly prefix: string; readonly values: ReadonlyMap<string, string> };
 }
 
+/** Its chunks are sent as they are, so none may be reused for a later one. */
 export type Content = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
 
 /** Every block but the last is full, and the last is not. */

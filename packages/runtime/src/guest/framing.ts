@@ -3,6 +3,7 @@ import { randomInt } from "node:crypto";
 import { protocolError } from "./errors.ts";
 import {
   AGENT_PROTOCOL_VERSION,
+  FRAME,
   type Frame,
   HEADER_BYTES,
   MARKER,
@@ -15,6 +16,8 @@ import {
 const GREETING_BYTES = NONCE_BYTES + 4;
 /** Far more than the port and the socket can hold of what was meant for an earlier host. */
 const STALE_BYTES_MAX = 64 << 20;
+/** With pieces this large on average, a copy costs more than handling them one by one. */
+const BULK_PIECE_BYTES = 8192;
 
 export function encodeHello(nonce: Buffer, batch: readonly Uint8Array[]): Buffer {
   const body = Buffer.concat([nonce, words(AGENT_PROTOCOL_VERSION), ...batch]);
@@ -27,17 +30,32 @@ function toggleMask(frame: Buffer): void {
   for (let index = HEADER_BYTES; index < end; index++) frame[index] ^= frame[12 + (index % 4)];
 }
 
-export function encodeFrame(nonce: Buffer, head: Omit<Frame, "payload">, parts: readonly Uint8Array[]): Buffer {
+function holdsMarker(pieces: readonly Uint8Array[]): boolean {
+  const reach = MARKER.length - 1;
+  let tail = Buffer.alloc(0);
+  for (const piece of pieces) {
+    const seam = Buffer.concat([tail, piece.subarray(0, reach)]);
+    if (seam.includes(MARKER) || Buffer.from(piece.buffer, piece.byteOffset, piece.length).includes(MARKER))
+      return true;
+    tail = Buffer.concat([tail, piece.subarray(-reach)]).subarray(-reach);
+  }
+  return false;
+}
+
+/** The pieces of a large batch are the caller's own, and must not change until it is answered. */
+export function encodeFrame(nonce: Buffer, head: Omit<Frame, "payload">, parts: readonly Uint8Array[]): Uint8Array[] {
   const length = parts.reduce((sum, part) => sum + part.length, 0);
-  const header = words(head.type | (head.detail << 8), head.id, length, 0);
-  const frame = Buffer.concat([header, ...parts, nonce.subarray(0, TAG_BYTES)]);
+  const pieces = [words(head.type | (head.detail << 8), head.id, length, 0), ...parts, nonce.subarray(0, TAG_BYTES)];
+  const isBulk = head.type === FRAME.batch && length >= BULK_PIECE_BYTES * pieces.length;
+  if (isBulk && !holdsMarker(pieces)) return pieces;
+  const frame = Buffer.concat(pieces);
   // Otherwise whoever can send bytes to a sandbox's port could pass them off as a hello.
   while (frame.includes(MARKER)) {
     toggleMask(frame);
     frame.writeUInt32LE(randomInt(1, 2 ** 32), 12);
     toggleMask(frame);
   }
-  return frame;
+  return [frame];
 }
 
 /** Skips all that comes before the agent repeats the nonce, and yields the frames after it. */

@@ -255,7 +255,9 @@ describe("a new host", () => {
       const fd = batch.call(SYS.open, ["/tmp/torn", O.CREAT | O.WRONLY, 0o644], { opens: "for-batch" });
       batch.call(SYS.write, [fd, Buffer.alloc(50_000, 1), 50_000]);
       await once(
-        socket.end(encodeFrame(nonce, { type: FRAME.batch, id: 1, detail: 0 }, batch.encode()).subarray(0, cut)),
+        socket.end(
+          Buffer.concat(encodeFrame(nonce, { type: FRAME.batch, id: 1, detail: 0 }, batch.encode())).subarray(0, cut),
+        ),
         "finish",
       );
       await setTimeout(50);

@@ -53,11 +53,16 @@ test("frames are found after any stale bytes, however they are cut", () => {
   fc.assert(property, { seed: SEED });
 });
 
-test("no frame carries the marker of a hello", () => {
-  const parts = [Buffer.from("abc"), MARKER.subarray(0, 5), MARKER.subarray(5), MARKER];
-  const encoded = encodeFrame(NONCE, { type: FRAME.data, id: 1, detail: 0 }, parts);
-  expect(encoded.includes(MARKER)).toBe(false);
-  expect(encoded.subarray(16, -4).map((byte, index) => byte ^ encoded[12 + (index % 4)])).toEqual(Buffer.concat(parts));
+test.each([3, 100_000])("no frame carries the marker of a hello, wherever it is split (after %i bytes)", (padding) => {
+  const cuts = fc.array(fc.nat(MARKER.length), { maxLength: 3 }).map((some) => [0, ...some.sort((a, b) => a - b)]);
+  const property = fc.property(cuts, (starts) => {
+    const parts = [Buffer.alloc(padding), ...starts.map((start, index) => MARKER.subarray(start, starts[index + 1]))];
+    const encoded = Buffer.concat(encodeFrame(NONCE, { type: FRAME.batch, id: 1, detail: 0 }, parts));
+    expect(encoded.includes(MARKER)).toBe(false);
+    const unmasked = encoded.subarray(16, -4).map((byte, index) => byte ^ encoded[12 + (index % 4)]);
+    expect(Buffer.concat(parts).equals(unmasked)).toBe(true);
+  });
+  fc.assert(property, { seed: SEED, numRuns: 50 });
 });
 
 test("an agent from a later release is refused by its version", async () => {

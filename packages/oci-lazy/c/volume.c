@@ -1,5 +1,6 @@
 // Making, opening, growing and closing a file system. Sizes are in whole block groups of 128 MiB.
 #include <errno.h>
+#include <malloc.h>
 
 #include "binding.h"
 
@@ -10,6 +11,11 @@
 #define JOURNAL_BLOCKS_MAX 16384
 // Stands in for the clock, so that one input always gives the same bytes. To libext2fs, 0 would mean the real clock.
 #define FIXED_TIME 1
+
+// libext2fs writes out blocks that it allocated and filled only in part, as when it splits a directory's leaf. Left
+// alone, the rest would hold this process's memory, and differ from run to run. glibc fills what it hands out with the
+// complement of this byte.
+static void zero_allocations(bool on) { mallopt(M_PERTURB, on ? 0xff : 0); }
 
 // Takes the device's buffer, and its functions to read into that buffer and to write from it.
 static Volume *take_device(Call *call) {
@@ -68,6 +74,7 @@ static napi_value format(Call *call) {
   char name[32];
   device_name(volume, name);
   TRY(uuid.length == sizeof parameters.s_uuid ? 0 : EINVAL);
+  zero_allocations(true);
   TRY(ext2fs_initialize(name, EXT2_FLAG_64BITS, &parameters, &device_manager, &volume->fs));
 
   ext2_filsys fs = volume->fs;
@@ -95,6 +102,7 @@ static napi_value open_volume(Call *call) {
   char name[32];
   device_name(volume, name);
   int flags = EXT2_FLAG_64BITS | EXT2_FLAG_SKIP_MMP | (writable ? EXT2_FLAG_RW | EXT2_FLAG_MASTER_SB_ONLY : 0);
+  zero_allocations(writable);
   TRY(ext2fs_open2(name, NULL, flags, 0, 0, &device_manager, &volume->fs));
   volume->fs->now = FIXED_TIME;
   volume->fs->default_bitmap_type = EXT2FS_BMAP64_RBTREE;
@@ -163,6 +171,7 @@ static napi_value close_volume(Call *call) {
     for (dgrp_t group = 0; group < volume->fs->group_desc_count; group++) ext2fs_group_desc_csum_set(volume->fs, group);
   }
   TRY(ext2fs_close_free(&volume->fs));
+  zero_allocations(false);
   return NULL;
 }
 

@@ -49,6 +49,16 @@ describe("conversion", () => {
     }
   });
 
+  test("leaves nothing of its own memory in directory indexes, extent trees or attributes", async () => {
+    const striped = Buffer.alloc(4 * MIB).map((_, at) => Number(at % 8192 === 0));
+    const layer = (prefix: string): Entry[] => [
+      ...Array.from({ length: 3000 }, (_, at) => file(`${at % 20}/${prefix}${at}${"n".repeat(at % 200)}`, "")),
+      { ...file(prefix, Buffer.from(striped)), pax: { "SCHILY.xattr.user.a": "v".repeat(1001) } },
+    ];
+    const layout = await layoutOf(layer("a"), layer("b"));
+    expect(await digestsOf(layout)).toEqual(await digestsOf(layout));
+  });
+
   test("converts a base once for all of its images and disk sizes, also when they come at once", async () => {
     const store = new CountingStore();
     const layouts = await Promise.all([1, 2, 3].map((index) => layoutOf(BASE, [file(`app-${index}`)])));

@@ -1,4 +1,6 @@
+import { once } from "node:events";
 import { copyFileSync, mkdirSync, readdirSync, writeFileSync } from "node:fs";
+import { type AddressInfo, connect, createServer } from "node:net";
 import { setTimeout } from "node:timers/promises";
 import { afterAll, afterEach, beforeAll, beforeEach, describe, expect, test, vi } from "vitest";
 import {
@@ -290,6 +292,47 @@ describe.skipIf(lacks("docker-registry", "skopeo", "htpasswd", "openssl"))("regi
       mkdirSync(path(`certs.d/${registry.host}`), { recursive: true });
       copyFileSync(tls.certificate, path(`certs.d/${registry.host}/ca.crt`));
       await convertImage(image, `${registry.host}/secure`, { access, destinationAccess: access });
+    });
+
+    test("shows a client certificate to a registry that wants one", async () => {
+      const path = scratch();
+      const tls = await makeCertificate(path());
+      await using registry = await startRegistry({
+        storage: open.storage,
+        tls: { ...tls, clientcas: [tls.certificate] },
+      });
+      const inspect = () =>
+        inspectImage(`${registry.host}/public/app`, { access: { certificateDirectory: path() }, ...HASTY });
+      mkdirSync(path(registry.host));
+      copyFileSync(tls.certificate, path(`${registry.host}/ca.crt`));
+      await expect(inspect()).rejects.toThrow(registry.host);
+      copyFileSync(tls.certificate, path(`${registry.host}/client.cert`));
+      copyFileSync(tls.key, path(`${registry.host}/client.key`));
+      expect((await inspect()).layers).toHaveLength(2);
+    });
+
+    test("goes through the environment's proxy, but not to loopback", async () => {
+      let requests = 0;
+      await using proxy = createServer((client) => {
+        client.once("data", (first) => {
+          requests++;
+          const registry = connect(open.port, "127.0.0.1").on("error", () => {});
+          if (first.toString().startsWith("CONNECT")) client.write("HTTP/1.1 200 OK\r\n\r\n");
+          else registry.write(first);
+          client
+            .on("error", () => {})
+            .pipe(registry)
+            .pipe(client);
+        });
+      }).listen(0, "127.0.0.1");
+      await once(proxy, "listening");
+      vi.stubEnv("http_proxy", `http://127.0.0.1:${(proxy.address() as AddressInfo).port}`);
+      vi.stubEnv("no_proxy", "");
+      await inspectImage(`${open.host}/public/app`);
+      expect(requests).toBe(0);
+      // This spelling of loopback passes for another host.
+      await inspectImage(`[::ffff:7f00:1]:${open.port}/public/app`, { access: { plainHttp: true } });
+      expect(requests).toBeGreaterThan(0);
     });
 
     // A stand-in for the network, because no test may leave loopback.

@@ -15,6 +15,7 @@ import { Sandboxes } from "./lifecycle/sandboxes.ts";
 import { Transitions } from "./lifecycle/transitions.ts";
 import type { Host } from "./machine/host.ts";
 import { WarmPools } from "./machine/pool.ts";
+import { Prefetcher } from "./machine/prefetcher.ts";
 import { blobsOf } from "./model.ts";
 import type { ExpiryPolicy } from "./repository/expiry.ts";
 import { Catalog } from "./snapshots/catalog.ts";
@@ -97,7 +98,8 @@ export class Runtime implements AsyncDisposable {
     };
     const compactor = new Compactor(store, background);
     const bootFiles = lazyBootFiles(cache, directory.scratch, options.kernelDirectory);
-    const host: Host = { store, daemon, vmm, compactor, background, logger, bootFiles };
+    const prefetcher = new Prefetcher(store, daemon, background);
+    const host: Host = { store, daemon, vmm, compactor, prefetcher, background, logger, bootFiles };
     const catalog = new Catalog(store, background);
     const publisher = new Publisher(store, compactor, background);
     const transitions = new Transitions(host, publisher, catalog);

@@ -110,10 +110,13 @@ export class Transitions {
   /** Gives false, and forgets the sandbox, if another server has resumed it. */
   resume(sandbox: SandboxRecord, timeoutMs: number, memory: boolean): Promise<boolean> {
     const { database, snapshots, sandboxes } = this.#host.store;
+    const contentOf = ({ content }: SnapshotRecord): Content => (memory ? content : { ...content, memory: undefined });
+    // Reading needs no claim, and can go on during the claim's round trips.
+    const [latest] = snapshots.pausesOf(sandbox.id);
+    if (latest?.offered) this.#host.prefetcher.fetch(contentOf(latest));
     return this.#withPause(sandbox, async (pause) => {
       await using undo = new AsyncDisposableStack();
-      const content = memory ? pause.content : { ...pause.content, memory: undefined };
-      const machine = undo.use(await this.#start(sandbox.id, sandbox.settings, content));
+      const machine = undo.use(await this.#start(sandbox.id, sandbox.settings, contentOf(pause)));
       database.transaction(() => {
         snapshots.withdraw(snapshots.get(pause.id) ?? pause);
         sandboxes.update({

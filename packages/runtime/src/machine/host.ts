@@ -5,6 +5,7 @@ import type { BootFiles } from "../host/boot-files.ts";
 import type { Compactor } from "../snapshots/compactor.ts";
 import type { Store } from "../store/store.ts";
 import type { Vmm } from "../vmm/vmm.ts";
+import type { Prefetcher } from "./prefetcher.ts";
 
 /** What every machine of a server stands on. */
 export interface Host {
@@ -12,6 +13,7 @@ export interface Host {
   readonly daemon: BlockDaemon;
   readonly vmm: Vmm;
   readonly compactor: Compactor;
+  readonly prefetcher: Prefetcher;
   readonly background: Background;
   readonly logger: Logger;
   bootFiles(): Promise<BootFiles>;

@@ -7,7 +7,6 @@ import type { Content } from "../model.ts";
 import { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
 import { Machine } from "./machine.ts";
-import { prefetch } from "./prefetch.ts";
 
 /** Says why this host cannot restore the content's memory, if it cannot. */
 export function whyNotRunnable({ vmm }: Host, { memory }: Content): string | undefined {
@@ -23,7 +22,7 @@ export async function launch(host: Host, content: Content): Promise<Machine> {
     const message = `This host cannot run the snapshot: ${reason}. Use a host that can, or resume without memory.`;
     throw new RuntimeError("SNAPSHOT_INCOMPATIBLE", message);
   }
-  const { store, vmm } = host;
+  const { store, vmm, prefetcher } = host;
   const { cpuCount, memoryMiB, memory } = content;
   await using undo = new AsyncDisposableStack();
   const footprint = undo.use(new Footprint(host, newId()));
@@ -31,18 +30,18 @@ export async function launch(host: Host, content: Content): Promise<Machine> {
   try {
     store.machines.save(record);
     footprint.makeDirectory();
+    prefetcher.fetch(content);
     const upper = join(footprint.directory, "upper");
     const disk = footprint.attach(content.disk, { kind: "disk", upper, size: content.diskMiB * 2 ** 20, trace: true });
     const shape = { directory: footprint.directory, cpuCount, memoryMiB };
-    const mapped = memory && footprint.attach(memory.layers, { kind: "memory" });
-    prefetch(host, content, disk, mapped);
-    if (memory && mapped) {
-      const [attached, { path: memoryPath }, statePath] = await allOrFirstFailure([
+    if (memory) {
+      const [attached, mapped, statePath] = await allOrFirstFailure([
         disk,
-        mapped,
+        footprint.attach(memory.layers, { kind: "memory" }),
         store.transfers.localFile(memory.state),
       ]);
-      footprint.vm = await vmm.load({ ...shape, disk: attached, memoryPath, statePath });
+      footprint.vm = await vmm.load({ ...shape, disk: attached, memoryPath: mapped.path, statePath });
+      prefetcher.preload(content, mapped);
     } else {
       const [attached, files] = await allOrFirstFailure([disk, host.bootFiles()]);
       footprint.vm = await vmm.boot({ ...shape, disk: attached, ...files });

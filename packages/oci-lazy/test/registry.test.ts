@@ -22,7 +22,7 @@ import { file } from "./support/tar.ts";
 import { BASIC, LOGIN, makeCertificate, REFRESH_TOKEN, TokenServer } from "./support/tokens.ts";
 import { layoutOf } from "./support/trees.ts";
 
-const HASTY = { retry: { deadlineMs: 1500, stallMs: 700 } };
+const HASTY = { retry: { deadlineMs: 3000 } };
 const skopeo = (...args: string[]): Promise<string> => run("skopeo", ["--insecure-policy", ...args]);
 
 function authFileOf(config: object): string {

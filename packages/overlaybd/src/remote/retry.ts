@@ -49,6 +49,7 @@ export class Attempts {
   readonly #signal: AbortSignal | undefined;
   #expiresAt: number;
   #backoffMs = BACKOFF_MS_MIN;
+  #lastFailure: Error | undefined;
 
   /** `since` is when the caller began to wait, by `performance.now()`. */
   constructor(name: string, options: RetryPolicy & { signal?: AbortSignal; since?: number }) {
@@ -68,6 +69,7 @@ export class Attempts {
   progressed(): void {
     this.#expiresAt = performance.now() + this.#deadlineMs;
     this.#backoffMs = BACKOFF_MS_MIN;
+    this.#lastFailure = undefined;
   }
 
   /** Takes time that was not spent waiting for the server off the clock. */
@@ -82,11 +84,15 @@ export class Attempts {
     const askedMs = error instanceof TransientError ? error.retryAfterMs : 0;
     const delayMs = Math.max(askedMs, this.#backoffMs * (0.5 + Math.random() / 2));
     this.#backoffMs = Math.min(2 * this.#backoffMs, BACKOFF_MS_MAX);
-    if (performance.now() + delayMs >= this.#expiresAt) {
+    const leftMs = this.#expiresAt - performance.now();
+    // An attempt that the deadline cut off says less about the server than the one before it.
+    const cause = leftMs < BACKOFF_MS_MIN ? (this.#lastFailure ?? error) : error;
+    this.#lastFailure = error;
+    if (delayMs >= leftMs) {
       // Trying several addresses in turn gives an AggregateError with no message of its own.
-      const reason = error instanceof AggregateError ? error.errors[0].message : error.message;
+      const reason = cause instanceof AggregateError ? cause.errors[0].message : cause.message;
       const message = `${this.#name}: ${reason}. Gave up, because the deadline is ${this.#deadlineMs / 1000} s.`;
-      throw new RemoteError("REMOTE_UNAVAILABLE", message, { cause: error });
+      throw new RemoteError("REMOTE_UNAVAILABLE", message, { cause });
     }
     await sleep(delayMs, undefined, { signal: this.#signal });
   }

@@ -62,6 +62,13 @@ test.each(Object.keys(FAULTS))("gives up at the deadline on %s that lasts", asyn
   });
 });
 
+test("names the fault, and not the last attempt that the deadline cut off", async () => {
+  const server = await BlobServer.start();
+  server.handler = ({ response }) => void (server.requests.length === 1 && response.writeHead(503).end());
+  await using source = uncachedSource(server.add("blob", BYTES), { deadlineMs: 2000 });
+  await expect(contents(source)).rejects.toThrow(/HTTP 503/);
+});
+
 test("goes on from where a download was cut", async () => {
   const server = await BlobServer.start();
   server.handler = ({ serve }) => serve(400 * KIB);

@@ -59,13 +59,17 @@ class Expectation {
     this.#versions = this.#versions.filter(({ replacedAt }) => replacedAt > began);
   }
 
-  /** Checks what was read. `lossy` allows any value that no flush has ruled out, and what it finds is on the disk. */
-  observe(matches: (value: number) => boolean, lossy: boolean, what: string): void {
+  /** Checks what was read. `lossy` allows any value that no flush has ruled out. */
+  observe(matches: (value: number) => boolean, lossy: boolean, time: number, what: string): void {
     const allowed = lossy ? this.#versions.map(({ value }) => value) : this.#now;
     const value = allowed.find(matches);
     assert(value !== undefined, `${what} is none of ${allowed.join(", ")}`);
     this.#now = [value];
-    if (lossy) this.#versions = [{ value, replacedAt: Number.POSITIVE_INFINITY }];
+    if (lossy) {
+      // Until a flush settles it, a second power loss may bring back another of the values.
+      this.#versions.push({ value, replacedAt: Number.POSITIVE_INFINITY });
+      this.acknowledge(value, time);
+    }
   }
 }
 
@@ -236,11 +240,16 @@ class Trial {
     const disk = this.#disk;
     const content = Buffer.alloc(this.#sectors.length * SECTOR);
     await disk.read(0, disk.size, content);
-    this.#size.observe((sectors) => sectors * SECTOR === disk.size, lossy, `the size, ${disk.size / SECTOR},`);
+    this.#size.observe(
+      (sectors) => sectors * SECTOR === disk.size,
+      lossy,
+      this.#time,
+      `the size, ${disk.size / SECTOR},`,
+    );
     for (const [sector, expectation] of this.#sectors.entries()) {
       const actual = content.subarray(sector * SECTOR, (sector + 1) * SECTOR);
       const what = `at event ${this.#time}, sector ${sector} (${JSON.stringify(actual.toString("latin1", 0, 12))})`;
-      expectation.observe((stamp) => actual.equals(sectorContent(stamp, sector)), lossy, what);
+      expectation.observe((stamp) => actual.equals(sectorContent(stamp, sector)), lossy, this.#time, what);
     }
   }
 }

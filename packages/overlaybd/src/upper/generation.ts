@@ -199,7 +199,13 @@ export class Generation implements AsyncDisposable {
   resize(size: number): void {
     const header = { ...this.#header, size };
     this.#dataDirty = true;
-    this.data.write(0, SECTOR, encodeHeader(header), 0);
+    try {
+      this.data.write(0, SECTOR, encodeHeader(header), 0);
+    } catch (error) {
+      // It may have arrived regardless, and would show at the next opening.
+      this.data.write(0, SECTOR, encodeHeader(this.#header), 0);
+      throw error;
+    }
     this.#header = header;
   }
 

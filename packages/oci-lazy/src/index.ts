@@ -24,3 +24,4 @@ export {
   type StackImage,
 } from "./publish/publish.ts";
 export { type ImageReference, parseImageReference } from "./reference.ts";
+export { resolveAccess } from "./registry/access.ts";

@@ -39,7 +39,7 @@ export class CommandRing implements Disposable {
     batch[at + 4] = second;
     batch[at + 5] = page;
     batch[at + 6] = number;
-    batch[at + 7] = number / 2 ** 32;
+    batch[at + 7] = number === 0 ? 0 : number / 2 ** 32;
   }
 
   /** Issues the batch in one system call, optionally as a thread that lacks `CAP_SYS_ADMIN`. */

@@ -10,6 +10,8 @@ export const SLOTS = CONTESTED_SLOTS + DEVICES_MAX;
 /** The space after the slots, for the FUSE journal. */
 export const TAIL_BYTES = 2 << 20;
 
+const SLOT_PAGES = SLOT_BYTES / PAGE_BYTES;
+const DATA_PAGE = DATA_OFFSET / PAGE_BYTES;
 const ARENA_BYTES = SLOTS * SLOT_BYTES + TAIL_BYTES;
 const TRIM_INTERVAL_MS = 2000;
 
@@ -23,7 +25,7 @@ export class Arena implements Disposable {
   readonly #fd: number;
   readonly #mapping: Mapping;
   readonly #views: (Uint8Array | undefined)[] = [];
-  readonly #touched = new Set<number>();
+  readonly #touched = new Uint8Array(SLOTS);
   readonly #free: number[] = Array.from({ length: SLOTS }, (_, index) => SLOTS - 1 - index);
   #fewestFree = SLOTS;
   readonly #trimmer = setInterval(() => this.#trim(), TRIM_INTERVAL_MS).unref();
@@ -48,14 +50,14 @@ export class Arena implements Disposable {
     const slot = this.#free.pop();
     if (slot === undefined) throw new Error("The arena has no free slot.");
     this.#fewestFree = Math.min(this.#fewestFree, this.#free.length);
-    this.#touched.add(slot);
+    this.#touched[slot] = 1;
     return slot;
   }
 
   /** Takes a slot in which an earlier process left something. */
   claim(slot: number): void {
     this.#free.splice(this.#free.lastIndexOf(slot), 1);
-    this.#touched.add(slot);
+    this.#touched[slot] = 1;
   }
 
   release(slot: number): void {
@@ -69,7 +71,7 @@ export class Arena implements Disposable {
 
   /** Where a slot's data lies, in pages of `memory`. */
   dataPage(slot: number): number {
-    return slot * (SLOT_BYTES / PAGE_BYTES) + DATA_OFFSET / PAGE_BYTES;
+    return slot * SLOT_PAGES + DATA_PAGE;
   }
 
   [Symbol.dispose](): void {
@@ -81,7 +83,8 @@ export class Arena implements Disposable {
   #trim(): void {
     for (let index = Math.min(this.#fewestFree, this.#free.length) - 1; index >= 0; index--) {
       const slot = this.#free[index];
-      if (!this.#touched.delete(slot)) break;
+      if (this.#touched[slot] === 0) break;
+      this.#touched[slot] = 0;
       punchHoleSync(this.#fd, slot * SLOT_BYTES, SLOT_BYTES);
     }
     this.#fewestFree = this.#free.length;

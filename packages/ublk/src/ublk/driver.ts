@@ -14,7 +14,7 @@ const CONTROL_CHANNEL = 0;
 const CONTROL_PAGES = REQUEST_BYTES_MAX / PAGE_BYTES;
 const COMPLETIONS_PER_REAP = 1024;
 /** Requests often arrive while their predecessors are committed, and looking again is cheaper than polling. */
-const ROUNDS_PER_TURN = 4;
+const ROUNDS_PER_TURN = 8;
 
 /** The receiver of one device's completions. */
 export interface Channel {

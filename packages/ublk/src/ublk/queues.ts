@@ -54,7 +54,8 @@ export class UblkQueues implements Channel {
   readonly #resources: DisposableStack;
   readonly #resolveEnded: () => void;
   readonly #fd: number;
-  readonly #depth: number;
+  /** For each index, its queue in the low half and its tag in the high half, as commands carry them. */
+  readonly #queueAndTag: Int32Array;
   readonly #firstToken: number;
   readonly #descriptors: Uint32Array[] = [];
   readonly #slots: Int32Array;
@@ -70,7 +71,10 @@ export class UblkQueues implements Channel {
     using resources = new DisposableStack();
     const tags = queues * depth;
     this.#driver = driver;
-    this.#depth = depth;
+    this.#queueAndTag = Int32Array.from(
+      { length: tags },
+      (_, index) => Math.floor(index / depth) | ((index % depth) << 16),
+    );
     this.#liveTags = tags;
     this.#slots = new Int32Array(tags).fill(NO_SLOT);
     this.#announced = new Indexes(tags);
@@ -115,7 +119,8 @@ export class UblkQueues implements Channel {
   }
 
   #word(index: number, word: number): number {
-    return this.#descriptors[(index / this.#depth) | 0][(index % this.#depth) * DESCRIPTOR_WORDS + word];
+    const queueAndTag = this.#queueAndTag[index];
+    return this.#descriptors[queueAndTag & 0xffff][(queueAndTag >> 16) * DESCRIPTOR_WORDS + word];
   }
 
   /** Gives the request's cost. */
@@ -165,9 +170,8 @@ export class UblkQueues implements Channel {
   }
 
   #queue(opcode: number, index: number, result: number, slot = NO_SLOT): void {
-    const queueAndTag = (index / this.#depth) | 0 | ((index % this.#depth) << 16);
     const page = slot === NO_SLOT ? -1 : this.#driver.arena.dataPage(slot);
-    this.#driver.ring.queue(this.#fd, opcode, this.#firstToken + index, queueAndTag, result, page);
+    this.#driver.ring.queue(this.#fd, opcode, this.#firstToken + index, this.#queueAndTag[index], result, page);
   }
 
   #submit(): void {

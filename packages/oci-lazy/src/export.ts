@@ -10,7 +10,7 @@ import type { LayerStore } from "./layer-store.ts";
 import { LayerOpener } from "./lazy/opener.ts";
 import { PIECE_SIZE } from "./oci/content.ts";
 import { renameDurably } from "./oci/files.ts";
-import { overlaybdLayers } from "./prepare.ts";
+import { overlaybdLayers, refuseSizeOfConverted } from "./prepare.ts";
 import { openSource } from "./sources/open.ts";
 
 export interface ExportOptions extends Omit<PrepareOptions, "store" | "opener"> {
@@ -26,6 +26,7 @@ export async function exportImage(source: string, output: string, options: Expor
   }
   await using cleanup = new AsyncDisposableStack();
   const image = await openSource(source, options, cleanup);
+  refuseSizeOfConverted(image, options.diskSize);
   const scratch = cleanup.use(await mkdtempDisposable(join(dirname(path), ".varve-export-"))).path;
   const opener = cleanup.use(new LayerOpener());
   const store = options.store ?? new DirectoryLayerStore(scratch);

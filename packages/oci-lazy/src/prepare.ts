@@ -2,6 +2,7 @@ import { writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { Layer as OpenLayer } from "@varve/overlaybd";
 import { convertLayers } from "./convert/convert.ts";
+import { ImageError } from "./errors.ts";
 import type { PreparedImage, PrepareOptions } from "./image.ts";
 import type { Layer, LayerFile } from "./layer-store.ts";
 import { LayerOpener } from "./lazy/opener.ts";
@@ -52,6 +53,12 @@ export async function overlaybdLayers(
     );
   }
   return layers;
+}
+
+export function refuseSizeOfConverted({ format, name }: SourceImage, diskSize: number | undefined): void {
+  if (format !== "overlaybd" || diskSize === undefined) return;
+  const mend = "Set the size when converting its original, or export it and run resize2fs.";
+  throw new ImageError("IMAGE_UNSUPPORTED", `${name} is converted already, so its size is fixed. ${mend}`);
 }
 
 export async function traceOf(image: SourceImage, signal?: AbortSignal): Promise<Uint8Array | undefined> {

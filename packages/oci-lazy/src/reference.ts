@@ -88,6 +88,7 @@ export function formatImageReference(reference: ImageReference): string {
 }
 
 function badReference(text: string, mend: string): ImageError {
-  const shown = text.replace(/^((?:\w+:\/\/)?)[^/@]*:[^/@]*@(?!sha\d)/, "$1…@");
+  // A password may hold any character, so all before the last @ that starts no digest is hidden.
+  const shown = text.replace(/^(\w+:\/\/)?.*@(?!sha\d+:)/s, "$1…@");
   return new ImageError("IMAGE_BAD_REFERENCE", `${quoted(shown)} is not an image reference: ${mend}.`);
 }

@@ -150,6 +150,15 @@ describe("conversion", () => {
     );
   });
 
+  test("refuses a disk size for an image that is converted already", async () => {
+    const path = scratch();
+    const image = `oci:${path("image")}`;
+    await convertImage(`oci:${await layoutOf(TOP)}`, image);
+    const refusal = failure("IMAGE_UNSUPPORTED", /size is fixed/);
+    await expect(convertImage(image, image, { diskSize: GIB })).rejects.toMatchObject(refusal);
+    await expect(exportImage(image, path("disk.raw"), { diskSize: GIB })).rejects.toMatchObject(refusal);
+  });
+
   test("stops on a signal, and leaves nothing", async () => {
     const store = new CountingStore();
     const stopping = new AbortController();

@@ -59,6 +59,8 @@ describe("a reference", () => {
     ["oci:", /path/],
     ["docker-daemon:app:v1", /transports/],
     ["a".repeat(300), /255/],
+    ["docker://user:ab/cd@example.com/app", /^"…@example/],
+    [`https://user:p@ss@example.com/app@${DIGEST}`, /^"https:\/\/…@example.com\/app@sha256:/],
     ["docker://user:hunter2@example.com/app", /^"…@example/],
   ])("%j is refused with a mend", (text, message) => {
     expect(() => parseImageReference(text)).toThrow(expect.objectContaining(failure("IMAGE_BAD_REFERENCE", message)));

@@ -5,6 +5,7 @@ import { setTimeout } from "node:timers/promises";
 import { afterAll, afterEach, beforeAll, beforeEach, describe, expect, test, vi } from "vitest";
 import {
   convertImage,
+  ImageError,
   inspectImage,
   LayerOpener,
   prepareImage,
@@ -336,26 +337,36 @@ describe.skipIf(lacks("docker-registry", "skopeo", "htpasswd", "openssl"))("regi
     });
 
     // A stand-in for the network, because no test may leave loopback.
+    const [secure, plain, storage] = ["https://registry.test", "http://registry.test", "http://storage.test"];
+    const closed = Object.assign(new Error("refused"), { code: "ECONNREFUSED" });
+    const untrusted = new ImageError("IMAGE_REGISTRY", "self-signed");
     test.each([
-      [{}, ["https://registry.test"], /not HTTPS/],
-      [{ plainHttp: true }, ["http://registry.test", "http://storage.test"], undefined],
-    ])("with %j, uses plain HTTP beyond loopback only by choice", async (access, origins, refusal) => {
-      const seen: string[] = [];
-      const send = async ({ origin, host }: URL) => {
-        seen.push(origin);
-        const headers = host === "registry.test" ? { location: "http://storage.test/blob" } : {};
-        return { statusCode: headers.location ? 307 : 200, headers, body: { dump() {} } } as unknown as Response;
-      };
-      const endpoint = new Endpoint({ send } as unknown as Transport, {
-        host: "registry.test",
-        repository: "a",
-        actions: "pull",
-        access,
-      });
-      const sending = endpoint.send("blobs/b", {});
-      await (refusal ? expect(sending).rejects.toThrow(refusal) : sending);
-      expect(seen).toEqual(origins);
-    });
+      [{}, undefined, [secure], /not HTTPS/],
+      [{}, closed, [secure], /refused/],
+      [{ plainHttp: true }, undefined, [secure, storage], undefined],
+      [{ plainHttp: true }, closed, [secure, plain, storage], undefined],
+      [{ plainHttp: true }, untrusted, [secure], /self-signed/],
+    ])(
+      "with %j and TLS failing by %s, uses plain HTTP only by choice and need",
+      async (access, fault, origins, refusal) => {
+        const seen: string[] = [];
+        const send = async ({ origin, host }: URL) => {
+          seen.push(origin);
+          if (fault && origin === secure) throw fault;
+          const headers = host === "registry.test" ? { location: "http://storage.test/blob" } : {};
+          return { statusCode: headers.location ? 307 : 200, headers, body: { dump() {} } } as unknown as Response;
+        };
+        const endpoint = new Endpoint({ send } as unknown as Transport, {
+          host: "registry.test",
+          repository: "a",
+          actions: "pull",
+          access,
+        });
+        const sending = endpoint.send("blobs/b", {});
+        await (refusal ? expect(sending).rejects.toThrow(refusal) : sending);
+        expect(seen).toEqual(origins);
+      },
+    );
   });
 
   describe("pushing", () => {
@@ -379,6 +390,18 @@ describe.skipIf(lacks("docker-registry", "skopeo", "htpasswd", "openssl"))("regi
       expect(JSON.parse(await skopeo("inspect", "--tls-verify=false", `docker://${open.host}/mounted`)).Digest).toBe(
         digest,
       );
+    });
+
+    test.each([1000, 24_000_000])("repeats an upload of %i bytes that stalls", async (size) => {
+      const proxy = await FaultyProxy.start(open.host);
+      let stalls = 1;
+      proxy.handler = ({ request, pass }) => {
+        const isLayer = request.method === "PUT" && Number(request.headers["content-length"]) >= size;
+        if (!isLayer || stalls-- <= 0) pass();
+      };
+      const source = `oci:${await layoutOf([file("data", noise(size))])}`;
+      await convertImage(source, `${proxy.host}/stalled`, { retry: { stallMs: 3000 } });
+      expect(proxy.count(/^PUT .*uploads/)).toBeGreaterThanOrEqual(3);
     });
 
     test("sets no tag unless every blob arrived", async () => {

@@ -3,7 +3,7 @@ import type { ByteSource } from "./byte-source.ts";
 import { corrupt, invalidArgument, OverlaybdError } from "./errors.ts";
 import { type Extent, type Extents, joinedExtents } from "./extents/extents.ts";
 import { openFile } from "./io/local-file.ts";
-import { readBytes } from "./io/sources.ts";
+import { readBytes, refetchingOnDamage } from "./io/sources.ts";
 import { DEVICE_BYTES_MAX } from "./limits.ts";
 import { Flag, HEADER_BYTES, type Header, type Identity, isLsmt } from "./lsmt/header.ts";
 import { readHeader, readLogHeader } from "./lsmt/log.ts";
@@ -126,7 +126,9 @@ export class Layer implements Identity, AsyncDisposable {
     const [blob, log] = opened;
     if (shared && shared.blobSize !== blob.size)
       throw invalidArgument(`${blob.name} is not the layer that was shared.`);
-    const description = shared ?? (await describe(blob, log, signal));
+    // Encodings are told by content, so a damaged head passes for another kind of file and fails only further on.
+    const headBytes = Math.min(blob.size, HEADER_BYTES);
+    const description = shared ?? (await refetchingOnDamage(blob, 0, headBytes, () => describe(blob, log, signal)));
     return new Layer(blob, description, files.move(), log);
   }
 

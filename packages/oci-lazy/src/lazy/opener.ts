@@ -1,9 +1,9 @@
 import { setMaxListeners } from "node:events";
-import { type ByteSource, Layer, openFile, parseTrace, Stack } from "@varve/overlaybd";
+import { type ByteSource, Layer, openFile, parseTrace, Stack, type TraceRecord } from "@varve/overlaybd";
 import {
-  type ByteRange,
   type CacheLink,
   type ChunkCache,
+  type RemoteBlob,
   RemoteError,
   streamRange,
   uncachedSource,
@@ -11,6 +11,8 @@ import {
 import type { LayerLocation, RemoteLocation } from "../location.ts";
 import { fileBytes } from "../oci/content.ts";
 import { RemoteBlobs } from "./remote-blobs.ts";
+
+const WARM_PASSES_MAX = 4;
 
 export interface WarmOptions {
   /** An overlaybd prefetch trace of these layers. Without it, every byte is fetched. */
@@ -62,30 +64,19 @@ export class LayerOpener implements AsyncDisposable {
   async warm(lowers: readonly LayerLocation[], { trace, signal }: WarmOptions = {}): Promise<void> {
     const cache = this.#requireCache();
     const records = trace && Map.groupBy(parseTrace(trace), ({ layer }) => layer);
-    const sizes = lowers.map((location) => (location.type === "file" ? 0 : location.size));
-    if (!records && !cache.canHold(sizes)) {
-      const total = sizes.reduce((sum, size) => sum + size, 0);
-      const message = `The layers take ${total} bytes, more than a cache of ${cache.limitBytes} holds. Raise its limit.`;
-      throw new RemoteError("CACHE_LIMIT", message);
-    }
+    const blobs = await Promise.all(lowers.map((it) => (it.type === "file" ? undefined : this.#blobs.blob(it))));
     const finished = new AbortController();
     const either = AbortSignal.any(signal ? [signal, finished.signal] : [finished.signal]);
     setMaxListeners(0, either);
-    const warmLayer = async (location: LayerLocation, index: number): Promise<void> => {
-      if (location.type === "file") return;
-      const blob = await this.#blobs.blob(location);
-      if (!records)
-        return cache.prefetch(blob, [{ position: 0, length: blob.size }], { protect: true, signal: either });
-      // A trace counts in uncompressed bytes, so it takes the layer's own tables to find them in the blob.
-      await using source = cache.source(blob);
-      await using layer = await Layer.open(source, { signal: either });
-      const ranges: ByteRange[] = (records.get(index) ?? []).map(({ offset, length }) =>
-        layer.blobRange(offset, length),
-      );
-      await cache.prefetch(blob, ranges, { signal: either });
-    };
     try {
-      await Promise.all(lowers.map(warmLayer));
+      if (records)
+        await Promise.all(blobs.map((blob, at) => blob && replay(cache, blob, records.get(at) ?? [], either)));
+      else
+        await fetchWhole(
+          cache,
+          blobs.filter((blob) => blob !== undefined),
+          either,
+        );
     } finally {
       finished.abort();
     }
@@ -99,4 +90,27 @@ export class LayerOpener implements AsyncDisposable {
     if (!this.#cache) throw new TypeError("This needs a LayerOpener that was given a cache.");
     return this.#cache;
   }
+}
+
+/** A trace counts in uncompressed bytes, so it takes the layer's own tables to find them in the blob. */
+async function replay(cache: ChunkCache, blob: RemoteBlob, records: TraceRecord[], signal: AbortSignal): Promise<void> {
+  await using layer = await Layer.open(cache.source(blob), { signal });
+  await cache.prefetch(
+    blob,
+    records.map(({ offset, length }) => layer.blobRange(offset, length)),
+    { signal },
+  );
+}
+
+/** In a full cache the last chunks can push out the first, so it succeeds only once it has seen all of them there. */
+async function fetchWhole(cache: ChunkCache, blobs: RemoteBlob[], signal: AbortSignal): Promise<void> {
+  const sizes = blobs.map(({ size }) => size);
+  const options = { protect: true, signal };
+  for (let pass = 0; pass < WARM_PASSES_MAX && cache.canHold(sizes); pass++) {
+    await Promise.all(blobs.map((blob) => cache.prefetch(blob, [{ position: 0, length: blob.size }], options)));
+    if (blobs.every((blob) => cache.holds(blob))) return;
+  }
+  const total = sizes.reduce((sum, size) => sum + size, 0);
+  const message = `The layers take ${total} bytes, which do not stay in a cache of ${cache.limitBytes}. Raise its limit.`;
+  throw new RemoteError("CACHE_LIMIT", message);
 }

@@ -3,7 +3,6 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { convertLayers } from "../convert/convert.ts";
 import { DirectoryLayerStore } from "../directory-store.ts";
-import { ImageError } from "../errors.ts";
 import type { ImageConfig, ImageOptions, PrepareOptions } from "../image.ts";
 import type { Layer, LayerStore } from "../layer-store.ts";
 import { LayerOpener } from "../lazy/opener.ts";
@@ -11,7 +10,7 @@ import type { RegistryAccess } from "../location.ts";
 import { contentOf } from "../oci/content.ts";
 import { configDocument } from "../oci/manifest.ts";
 import { parsePlatform } from "../oci/platform.ts";
-import { traceOf } from "../prepare.ts";
+import { refuseSizeOfConverted, traceOf } from "../prepare.ts";
 import { parseImageReference } from "../reference.ts";
 import { openSource } from "../sources/open.ts";
 import { openDestination } from "./destination.ts";
@@ -65,9 +64,7 @@ export async function convertImage(
   await using cleanup = new AsyncDisposableStack();
   const reference = parseImageReference(destination);
   const image = await openSource(source, options, cleanup);
-  if (image.format === "overlaybd" && options.diskSize !== undefined) {
-    throw new ImageError("IMAGE_UNSUPPORTED", `${image.name} is converted already. Set the size on its original.`);
-  }
+  refuseSizeOfConverted(image, options.diskSize);
   const target = await openDestination(reference, { ...options, access: options.destinationAccess }, cleanup);
   const { config, annotations } = image;
   const trace = options.trace ?? (await traceOf(image, options.signal));

@@ -1,3 +1,4 @@
+import { TransientError } from "@varve/overlaybd/remote";
 import { ImageError } from "../errors.ts";
 import type { RegistryAccess } from "../location.ts";
 import { canonicalRegistry } from "../reference.ts";
@@ -28,7 +29,10 @@ export class Endpoint {
   readonly #options: EndpointOptions;
   readonly #login: Login;
   readonly #allowsPlainHttp: (url: URL) => boolean;
+  readonly #isLocal: boolean;
   #protocol: string | undefined;
+  /** A firewall may drop what is sent to the port of HTTPS. */
+  #tlsWasSilent = false;
 
   constructor(transport: Transport, options: EndpointOptions) {
     const { host, repository, access } = options;
@@ -36,6 +40,7 @@ export class Endpoint {
     const optedIn = access.plainHttp === true || (options.protocol === "http:" && !local);
     this.#transport = transport;
     this.#options = options;
+    this.#isLocal = local;
     this.#allowsPlainHttp = (url) => optedIn || (local && isLoopback(url));
     this.#protocol = options.protocol ?? (local || optedIn ? undefined : "https:");
     this.#login = new Login({
@@ -81,7 +86,36 @@ export class Endpoint {
   }
 
   /** Finds out which protocol the server speaks, with a first request that carries no login. */
-  async #discover(path: string, request: Request): Promise<Response> {
+  #discover(path: string, request: Request): Promise<Response> {
+    return this.#isLocal ? this.#tryPlainFirst(path, request) : this.#tryTlsFirst(path, request);
+  }
+
+  /** Over a network, plain HTTP is only for a server that has no TLS. A bad certificate is no reason to use it. */
+  async #tryTlsFirst(path: string, request: Request): Promise<Response> {
+    const skipsTls = this.#tlsWasSilent;
+    this.#tlsWasSilent = false;
+    if (!skipsTls) {
+      try {
+        const secure = await this.#sendOnce(this.#address(path, "https:"), request);
+        this.#protocol = "https:";
+        return secure;
+      } catch (error) {
+        this.#tlsWasSilent = request.signal?.reason instanceof TransientError;
+        if (request.signal?.aborted || (error instanceof ImageError && !spokePlainHttp(error))) throw error;
+      }
+    }
+    const plain = await this.#sendOnce(this.#address(path, "http:"), request);
+    // A server that wants TLS says so with a redirect or a 400, and its failure above was a passing one.
+    if (plain.statusCode === 400 || plain.headers.location === this.#address(path, "https:").href) {
+      await plain.body.dump();
+      throw new TransientError("the server wants HTTPS, and did not answer over it");
+    }
+    this.#protocol ??= "http:";
+    return plain;
+  }
+
+  /** On loopback nobody can listen in, and plain HTTP is the usual case. */
+  async #tryPlainFirst(path: string, request: Request): Promise<Response> {
     const [plain] = await Promise.allSettled([this.#sendOnce(this.#address(path, "http:"), request)]);
     const secureUrl = this.#address(path, "https:");
     const hintsAtTls =

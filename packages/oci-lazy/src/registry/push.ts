@@ -13,6 +13,31 @@ import type { Request, Transport } from "./transport.ts";
 const UPLOAD_ATTEMPTS = 5;
 const UPLOAD_BACKOFF_MS = 250;
 const UPLOAD_PAUSE_MS_MAX = 60_000;
+const UPLOAD_STEP_BYTES = 64 * 1024;
+const STALL_MS = 10_000;
+/** A registry may copy or hash a whole blob before it answers. */
+const COMMIT_BYTES_PER_MS = 10_000;
+
+/** Aborts its signal when a wait that was started is not stopped in time. */
+class Watchdog implements Disposable {
+  readonly #controller = new AbortController();
+  readonly signal = this.#controller.signal;
+  #timer: NodeJS.Timeout | undefined;
+
+  start(limitMs: number): void {
+    this.stop();
+    const bark = (): void => this.#controller.abort(new TransientError("the server stopped answering"));
+    this.#timer = setTimeout(bark, limitMs).unref();
+  }
+
+  stop(): void {
+    clearTimeout(this.#timer);
+  }
+
+  [Symbol.dispose](): void {
+    this.stop();
+  }
+}
 
 /** Writes to one repository of a registry. */
 export class Pusher {
@@ -77,11 +102,27 @@ export class Pusher {
   }
 
   async #upload(session: URL, { digest, size }: Content, bytes: () => Bytes): Promise<void> {
+    const { signal, stallMs = STALL_MS } = this.#options;
+    using watchdog = new Watchdog();
+    // The clock runs while the registry is waited for, and not while the source is.
+    async function* watched(): AsyncGenerator<Uint8Array> {
+      watchdog.stop();
+      for await (const piece of bytes()) {
+        watchdog.start(stallMs);
+        for (let at = 0; at < piece.length; at += UPLOAD_STEP_BYTES) {
+          yield piece.subarray(at, at + UPLOAD_STEP_BYTES);
+          watchdog.start(stallMs);
+        }
+        watchdog.stop();
+      }
+      watchdog.start(stallMs + size / COMMIT_BYTES_PER_MS);
+    }
+    watchdog.start(stallMs);
     const answer = await this.#endpoint.send(session, {
       method: "PUT",
       headers: { "content-type": "application/octet-stream", "content-length": String(size) },
-      body: () => Readable.from(bytes(), { objectMode: false }),
-      signal: this.#options.signal,
+      body: () => Readable.from(watched(), { objectMode: false }),
+      signal: AbortSignal.any(signal ? [signal, watchdog.signal] : [watchdog.signal]),
     });
     if (!isSuccess(answer)) throw await failureOf(answer, `The upload of ${digest} to ${this.#name}`);
     await answer.body.dump();

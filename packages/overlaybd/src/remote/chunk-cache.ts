@@ -9,7 +9,7 @@ import { Downloads } from "./downloads.ts";
 import { closedError } from "./errors.ts";
 import type { RemoteBlob } from "./remote-blob.ts";
 import type { RetryPolicy } from "./retry.ts";
-import { CHUNK_SIZE, KEY_WORDS } from "./slot-table.ts";
+import { CHUNK_SIZE, KEY_WORDS, NONE } from "./slot-table.ts";
 import { Traffic } from "./traffic.ts";
 
 export interface ChunkCacheOptions extends RetryPolicy {
@@ -53,6 +53,15 @@ export class ChunkCache implements AsyncDisposable {
     return sizes.reduce((chunks, size) => chunks + Math.ceil(size / CHUNK_SIZE), 0) <= this.#store.slotCount;
   }
 
+  /** Whether all of a blob is in the cache now. */
+  holds(blob: RemoteBlob): boolean {
+    const key = keyOf(identityOf(blob));
+    for (let chunk = 0; chunk * CHUNK_SIZE < blob.size; chunk++) {
+      if (this.#store.table.find(key, chunk) === NONE) return false;
+    }
+    return true;
+  }
+
   /** Reads a blob through the cache. Opening asks the server nothing. */
   source(blob: RemoteBlob): ByteSource {
     return new CachedSource(this.#store.table, this.#store.fd, this.#loader(blob));
@@ -84,8 +93,7 @@ export class ChunkCache implements AsyncDisposable {
 
   #loader(blob: RemoteBlob): BlobLoader {
     if (this.#closed) throw closedError();
-    // With the size in the key, a false size cannot leave a short last chunk for honest readers.
-    const identity = `${blob.size} ${blob.id}`;
+    const identity = identityOf(blob);
     const server = this.#servers.get(blob.server) ?? { traffic: new Traffic(), users: 0 };
     const open = this.#blobs.get(identity) ?? this.#openBlob(identity, server.traffic);
     this.#servers.set(blob.server, server);
@@ -101,9 +109,18 @@ export class ChunkCache implements AsyncDisposable {
   }
 
   #openBlob(identity: string, traffic: Traffic): OpenBlob & { users: number } {
-    const hash = createHash("sha256").update(identity).digest();
-    const key = Int32Array.from({ length: KEY_WORDS }, (_, word) => hash.readInt32LE(4 * word));
+    const key = keyOf(identity);
     this.#store.table.endVisits(key);
     return { key, traffic, downloads: new Downloads(this.#store, key, traffic, this.#policy), users: 0 };
   }
+}
+
+/** With the size in it, a false size cannot leave a short last chunk for honest readers. */
+function identityOf({ size, id }: RemoteBlob): string {
+  return `${size} ${id}`;
+}
+
+function keyOf(identity: string): Int32Array {
+  const hash = createHash("sha256").update(identity).digest();
+  return Int32Array.from({ length: KEY_WORDS }, (_, word) => hash.readInt32LE(4 * word));
 }

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { crc32c, tryLock, writeFully } from "@varve/native";
 import { RemoteError } from "./errors.ts";
 import { EvictionOrder, PROBATION, PROTECTED, type Segment } from "./eviction.ts";
-import { CHUNK_SIZE, KEY_WORDS, NONE, SlotTable, USED } from "./slot-table.ts";
+import { CHUNK_SIZE, KEY_WORDS, NONE, REUSED, SlotTable, USED } from "./slot-table.ts";
 
 // A slot's record in the index file: the blob's key and the chunk's number, then these.
 const CHUNK_AT = 4 * KEY_WORDS;
@@ -104,7 +104,8 @@ export class ChunkStore implements AsyncDisposable {
         throw error;
       }
     }
-    this.table.insert(slot, key, chunk, flags);
+    // Older protected chunks get a second chance, and would push out one that had none.
+    this.table.insert(slot, key, chunk, protect ? flags | REUSED : flags);
     this.table.setReadable(slot, true);
     this.#order.add(slot, segment);
   }
@@ -148,6 +149,7 @@ export class ChunkStore implements AsyncDisposable {
 
   /** Moves a chunk that is present to the warm end of the protected segment. */
   protect(slot: number): void {
+    this.table.setFlags(slot, this.table.flags(slot) | REUSED);
     this.#order.remove(slot);
     this.#order.add(slot, PROTECTED);
   }

@@ -95,19 +95,19 @@ describe("fetching", () => {
     );
   });
 
-  test("fetches a chunk again when a block in it fails its checksum", async () => {
+  test.each([0, 257, 1536, 2100, 500 * KIB, -1600])("fetches a chunk again that is damaged at byte %i", async (at) => {
     const path = scratch();
     const data = noise(MIB);
-    await using writer = await LayerWriter.create(path("layer"), { size: MIB });
+    await using writer = await LayerWriter.create(path("layer"), { size: MIB, tar: true });
     await writer.write(0, data);
     await writer.finish();
     const layer = readFileSync(path("layer"));
     const server = await BlobServer.start();
     await using cache = await ChunkCache.open({ directory: path("cache"), limitBytes: 8 * MIB });
-    layer[500 * KIB] ^= 1;
-    const blob = server.add("layer", layer);
+    const start = at < 0 ? layer.length + at : at;
+    const blob = server.add("layer", Buffer.from(layer).fill(7, start, start + 100));
     await cache.prefetch(blob, [{ position: 0, length: blob.size }]);
-    layer[500 * KIB] ^= 1;
+    server.add("layer", layer);
     await using stack = await Stack.open([cache.source(blob)]);
     expect(await holds(stack, data)).toBe(true);
   });
@@ -241,6 +241,18 @@ describe("prefetching", () => {
     for (const exchange of held) exchange.serve();
     await Promise.all([reading, prefetching]);
     expect(server.requests).toHaveLength(100);
+  });
+
+  test("keeps what it protects in a cache that is full of hot chunks", async () => {
+    const server = await BlobServer.start();
+    await using cache = await ChunkCache.open({ directory: scratch()(), limitBytes: 101 * CHUNK });
+    const whole = (blob: RemoteBlob) => [{ position: 0, length: blob.size }];
+    const [hot, cold, warmed] = [70, 30, 60].map((chunks) => server.add(`${chunks}`, noise(chunks * CHUNK)));
+    await cache.prefetch(hot, whole(hot), { protect: true });
+    for (let pass = 0; pass < 2; pass++) await scan(cache.source(hot), CHUNK);
+    await cache.prefetch(cold, whole(cold));
+    await cache.prefetch(warmed, whole(warmed), { protect: true });
+    expect([hot, warmed].map((blob) => cache.holds(blob))).toEqual([false, true]);
   });
 
   test("reports a failure, and stops", async () => {

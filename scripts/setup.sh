@@ -4,6 +4,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 NODE_MAJOR=24
+NODE_OLDEST=24.12
+LIBURING_OLDEST=2.3
 PACKAGES=(
   gcc make libc6-dev liburing-dev libzstd-dev liblz4-dev libext2fs-dev
   qemu-system-x86 mmdebstrap debian-archive-keyring kmod zstd xz-utils e2fsprogs ca-certificates curl
@@ -59,7 +61,10 @@ conda_install() {
   quietly "$(conda_client)" create --yes --quiet --prefix "$PWD/$1" --override-channels --channel conda-forge "$2"
 }
 
-is_new_enough() { "$1" -e "process.exit(parseInt(process.versions.node) >= $NODE_MAJOR ? 0 : 1)" 2>/dev/null; }
+is_new_enough() {
+  local version
+  version=$("$1" --version 2>/dev/null) && dpkg --compare-versions "${version#v}" ge "$NODE_OLDEST"
+}
 
 download_node() {
   local base="https://nodejs.org/dist/latest-v$NODE_MAJOR.x" line
@@ -115,6 +120,8 @@ esac
 
 mkdir -p .varve/bin
 install_packages "${PACKAGES[@]}"
+dpkg --compare-versions "$(dpkg-query --show --showformat='${Version}' liburing-dev)" ge "$LIBURING_OLDEST" ||
+  fail "this system's liburing is older than $LIBURING_OLDEST. Varve needs Debian 12, Ubuntu 24.04 or later."
 install_node
 install_dependencies
 if $tests; then install_test_servers; fi

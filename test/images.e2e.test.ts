@@ -1,11 +1,11 @@
 import { randomBytes } from "node:crypto";
 import { readFileSync } from "node:fs";
-import { mkdtempDisposable, readdir } from "node:fs/promises";
+import { mkdtempDisposable, readdir, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { writeOciLayout } from "@varve/oci-lazy";
 import { Sandbox } from "e2b";
-import { afterAll, beforeAll, expect, test } from "vitest";
+import { afterAll, beforeAll, expect, test, vi } from "vitest";
 import { startRegistry } from "../packages/oci-lazy/test/support/registry.ts";
 import { ensureBaseImage } from "../packages/runtime/src/host/base-image.ts";
 import { defaultCacheDirectory } from "../packages/runtime/src/host/cache.ts";
@@ -19,6 +19,7 @@ let server: TestServer;
 let directory: string;
 beforeAll(async () => {
   directory = cleanup.use(await mkdtempDisposable(join(tmpdir(), "varve-images-"))).path;
+  vi.stubEnv("REGISTRY_AUTH_FILE", join(directory, "auth.json"));
   server = cleanup.use(await TestServer.start());
 });
 afterAll(() => cleanup.disposeAsync());
@@ -62,8 +63,14 @@ test("an image's ENV, USER and WORKDIR reach the SDK's login shell, and its base
   expect((await sandbox.commands.run("tool", { user: "user" })).stdout).toBe("tool\n");
 });
 
-test("an overlaybd image starts from its registry without a pull, and grows on request", async () => {
-  await using registry = await startRegistry();
+test("an overlaybd image starts from its private registry without a pull, and grows on request", async () => {
+  const htpasswd = join(directory, "htpasswd");
+  await output("htpasswd", ["-Bbc", htpasswd, "agent", "open-sesame"]);
+  await using registry = await startRegistry({ auth: { htpasswd: { realm: "test", path: htpasswd } } });
+  await writeFile(
+    join(directory, "auth.json"),
+    JSON.stringify({ auths: { [registry.host]: { auth: btoa("agent:open-sesame") } } }),
+  );
   const unread = randomBytes(64 * 2 ** 20);
   await writeOciLayout(join(directory, "large"), { layers: [busybox(), layer({ unread, note: "lazy" })] });
   const reference = `${registry.host}/large:overlaybd`;
@@ -89,7 +96,7 @@ test("a pull that fails names its cause, binds no name and leaves nothing", asyn
   await server.killAll();
   await writeOciLayout(join(directory, "small"), { layers: [busybox()] });
   const cases: [string[], RegExp][] = [
-    [[`oci:${directory}/missing`, "--name", "broken"], /missing/],
+    [[`oci:${directory}/missing`, "--name", "broken"], /was not found/],
     [[`oci:${directory}/small`, "--name", "broken", "--memory", "8"], /from 128 MiB/],
     [[`oci:${directory}/small`, "--name", "Not a name"], /A name is/],
   ];

@@ -2,6 +2,7 @@ import { globSync } from "node:fs";
 import { mkdtempDisposable, readFile, rename, rm, utimes, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
 import { Sandbox } from "e2b";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { askKeeper, eventually, sh, startKeeper } from "./support/guests.ts";
@@ -10,6 +11,8 @@ import { output } from "./support/run.ts";
 import { seedRepository, TestServer } from "./support/server.ts";
 
 const MIB = 2 ** 20;
+/** Set it above 60 s to pass the deadline that other remote reads have. */
+const OUTAGE_MS = Number(process.env.VARVE_TEST_OUTAGE_MS ?? 2000);
 const scratch = () => mkdtempDisposable(join(tmpdir(), "varve-repository-"));
 const usageOf = async (server: TestServer) => JSON.parse(await server.varve("df", "--json"));
 const collect = async (server: TestServer, ...flags: string[]) =>
@@ -81,7 +84,10 @@ test("only an operator's limit expires a template, and never base or a snapshot"
   const repository = join(server.directory, "repository");
   const [base] = globSync(`${repository}/snapshots/*`);
   const id = "a".repeat(20);
-  await writeFile(`${repository}/snapshots/${id}`, await readFile(base));
+  await writeFile(
+    `${repository}/snapshots/${id}`,
+    JSON.stringify({ ...JSON.parse(await readFile(base, "utf8")), recipe: "" }),
+  );
   await output("install", ["-D", "/dev/null", `${repository}/names/old/1-${id}`]);
   await server.varve("snapshot", "create", await server.varve("start"), "--name", "mine", "--wait");
   const longAgo = new Date(Date.now() - 40 * 86_400_000);
@@ -131,6 +137,21 @@ test("a host that cannot run a snapshot says why, and a missing repository delet
   expect(await sh(await Sandbox.create(server.sdk), "echo whole")).toBe("whole");
 });
 
+test("a host that cannot run the repository's base builds its own, and leaves that one alone", async () => {
+  await using directory = await scratch();
+  await seedRepository(directory.path);
+  const [path] = globSync(`${directory.path}/snapshots/*`);
+  const foreign = (await readFile(path, "utf8")).replace('"name":"qemu"', '"name":"firecracker"');
+  await rm(path).then(() => writeFile(path, foreign));
+  await using server = await TestServer.start({ args: ["--repository", directory.path], seeded: false });
+  expect(await sh(await Sandbox.create(server.sdk), "echo own")).toBe("own");
+  await server.varve("gc", "--expire-above", "0");
+  expect(JSON.parse(await server.varve("template", "ls"))).toMatchObject([
+    { names: [expect.stringMatching(/^base:qemu-/)] },
+    { names: ["base"] },
+  ]);
+});
+
 const noMinio = whyNoMinio();
 describe.skipIf(noMinio)(`on S3${noMinio ? ` (skipped: ${noMinio})` : ""}`, () => {
   let minio: Minio;
@@ -153,9 +174,11 @@ describe.skipIf(noMinio)(`on S3${noMinio ? ` (skipped: ${noMinio})` : ""}`, () =
     expect((await first.cli(["pause", sandboxId, "--wait"])).stderr).toBe("Safe from power loss and node loss.\n");
 
     await using second = await start();
-    expect(await askKeeper(await Sandbox.create("remote", second.sdk))).toBe("a=1");
+    const restored = await Sandbox.create("remote", second.sdk);
+    // An idle guest reads next to nothing, so only the prefetch can bring in what its trace lists.
+    await eventually(async () => expect((await usageOf(second)).local.cacheBytes).toBeGreaterThan(13 * MIB));
+    expect(await askKeeper(restored)).toBe("a=1");
     const { repository, local } = await usageOf(second);
-    expect(local.cacheBytes).toBeGreaterThan(0);
     expect(local.cacheBytes + local.copyBytes).toBeLessThan(repository.totalBytes / 2);
 
     const servers = [first, second];
@@ -169,6 +192,20 @@ describe.skipIf(noMinio)(`on S3${noMinio ? ` (skipped: ${noMinio})` : ""}`, () =
     await winner.signal("SIGKILL");
     expect(await askKeeper(await Sandbox.connect(sandboxId, loser.sdk))).toBe("a=1 b=2 c=3");
     expect(first.log + second.log).not.toContain(minio.credentials.secretAccessKey);
+  });
+
+  test("a guest that misses the cache during an outage waits, and another can still be killed", async () => {
+    await using server = await start();
+    const [waiting, killed] = await Promise.all([Sandbox.create(server.sdk), Sandbox.create(server.sdk)]);
+    await Promise.all([sh(waiting, "true"), sh(killed, "true")]);
+    await minio.stop();
+    await using _restore = { [Symbol.asyncDispose]: () => minio.launch() };
+    const [version] = [waiting, killed].map((sandbox) => sh(sandbox, "git --version").catch(String));
+    await setTimeout(OUTAGE_MS);
+    expect(await killed.kill()).toBe(true);
+    await minio.launch();
+    expect(await version).toMatch(/^git version/);
+    await eventually(async () => expect(await server.footprint()).toEqual({ vms: 1, devices: 2, folders: 1 }));
   });
 
   test("an outage delays publishing with a clear message, and loses nothing, even across a restart", async () => {

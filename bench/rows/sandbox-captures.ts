@@ -75,7 +75,7 @@ const dirtyDisk: Row = {
     const rig = await Rig.start(context);
     const after = (mebibytes: number): Promise<number> =>
       snapshotMs(rig, (sandbox) => sandbox.commands.run(`python -c "${DISK_WRITER}" ${mebibytes}`, { timeoutMs: 0 }));
-    return { value: () => after(context.small ? 8 : 1024), baseline: () => after(0) };
+    return { value: () => after(context.small ? 8 : 1024), baseline: () => snapshotMs(rig, () => rig.settle()) };
   },
 };
 

@@ -13,8 +13,19 @@ import { inspectHostCpu } from "../../packages/runtime/src/vmm/host-cpu.ts";
 import { LAUNCHER } from "../../packages/runtime/src/vmm/qemu.ts";
 import { loadArguments, SOCKETS } from "../../packages/runtime/src/vmm/qemu-arguments.ts";
 import { Qmp } from "../../packages/runtime/src/vmm/qmp.ts";
+import { output } from "../../test/support/run.ts";
 
 const CHUNK_BYTES = 2 ** 20;
+
+/** QEMU 7 migrates to a file only by a descriptor that was passed to it, which Node cannot do. */
+const PASS_FILE = `
+import os, socket
+qmp = socket.socket(socket.AF_UNIX)
+qmp.connect("qmp")
+replies = qmp.makefile()
+for command in (b'{"execute":"qmp_capabilities"}', b'{"execute":"getfd","arguments":{"fdname":"full"}}'):
+    socket.send_fds(qmp, [command], [os.open("full", os.O_WRONLY | os.O_CREAT)])
+    while '"return"' not in replies.readline(): pass`;
 
 /** A snapshot as plain files, which is all that a VMM needs. */
 export interface PlainSnapshot {
@@ -64,8 +75,7 @@ export async function startBareVm(snapshot: PlainSnapshot): Promise<BareVm> {
   const disk = { path: join(snapshot.directory, "disk"), frontEnd: "fuse" } as const;
   const request = { ...snapshot, directory, disk, memoryPath: join(snapshot.directory, "memory") };
   const args = loadArguments(request, inspectHostCpu()).map((argument) =>
-    // Its disk is cached, and it may start `cat`, which is how QEMU 7 migrates to a file.
-    argument.replace('"direct":true', '"direct":false').replace(/,(elevateprivileges|spawn)=deny/g, ""),
+    argument.replace('"direct":true', '"direct":false'),
   );
   const program = findProgram("qemu-system-x86_64");
   const state = cleanup.adopt(openSync(snapshot.statePath, "r"), closeSync);
@@ -88,6 +98,7 @@ export async function startBareVm(snapshot: PlainSnapshot): Promise<BareVm> {
   cleanup.defer(() => guest.close());
 
   const saveFully = async (): Promise<number> => {
+    await output("python3", ["-c", PASS_FILE], { cwd: directory });
     const qmp = new Qmp(connect(join(directory, "qmp")));
     await qmp.execute("migrate-set-capabilities", { capabilities: [{ capability: "events", state: true }] });
     await qmp.execute("migrate-set-parameters", { "max-bandwidth": 2 ** 40 });
@@ -97,7 +108,7 @@ export async function startBareVm(snapshot: PlainSnapshot): Promise<BareVm> {
       if (name === "MIGRATION" && data?.status === "failed") finished.reject(new Error("The migration failed."));
     };
     const savingAt = performance.now();
-    await Promise.all([qmp.execute("stop"), qmp.execute("migrate", { uri: "exec:cat > full" }), finished.promise]);
+    await Promise.all([qmp.execute("stop"), qmp.execute("migrate", { uri: "fd:full" }), finished.promise]);
     return performance.now() - savingAt;
   };
   const resources = cleanup.move();

@@ -79,6 +79,7 @@ export class Minio implements AsyncDisposable {
   }
 
   async launch(): Promise<void> {
+    if (this.#child?.exitCode === null && this.#child.signalCode === null) return;
     const args = [
       "server",
       "--quiet",

@@ -18,12 +18,13 @@ import { WarmPools } from "./machine/pool.ts";
 import { Prefetcher } from "./machine/prefetcher.ts";
 import { blobsOf } from "./model.ts";
 import type { ExpiryPolicy } from "./repository/expiry.ts";
+import { BASE_TEMPLATE, ownBaseName } from "./snapshots/base.ts";
 import { Catalog } from "./snapshots/catalog.ts";
 import { type Collection, type CollectOptions, Collector, type RepositoryUsage } from "./snapshots/collector.ts";
 import { Compactor } from "./snapshots/compactor.ts";
 import { Library } from "./snapshots/library.ts";
 import { Publisher } from "./snapshots/publisher.ts";
-import { BASE_TEMPLATE, Templates } from "./snapshots/templates.ts";
+import { Templates } from "./snapshots/templates.ts";
 import { openStore } from "./store/store.ts";
 import { Qemu } from "./vmm/qemu.ts";
 
@@ -100,11 +101,11 @@ export class Runtime implements AsyncDisposable {
     const bootFiles = lazyBootFiles(cache, directory.scratch, options.kernelDirectory);
     const prefetcher = new Prefetcher(store, daemon, background);
     const host: Host = { store, daemon, vmm, compactor, prefetcher, background, logger, bootFiles };
-    const catalog = new Catalog(store, background);
+    const catalog = new Catalog(store, background, ownBaseName(vmm.identity));
     const publisher = new Publisher(store, compactor, background);
     const transitions = new Transitions(host, publisher, catalog);
     const templates = new Templates({ host, catalog, publisher, cache });
-    const collector = new Collector(store, catalog, BASE_TEMPLATE);
+    const collector = new Collector(store, catalog);
     const memoryBytes = options.poolMemoryBytes ?? totalmem() * DEFAULT_POOL_MEMORY_SHARE;
     const pools = resources.use(
       new WarmPools(host, { size: poolSize, memoryBytes, standing: () => catalog.known(BASE_TEMPLATE)?.id }),
@@ -118,7 +119,8 @@ export class Runtime implements AsyncDisposable {
       await publisher.syncAll();
     });
 
-    for (const [id, machine] of await recover(host, publisher)) transitions.own(id, machine);
+    await recover(host, publisher, (id, machine) => transitions.own(id, machine));
+    transitions.releaseStaleClaims();
     for (const { id } of store.snapshots.unpublished()) publisher.enqueue(id);
     enforceDeadlines(host, transitions);
     startHousekeeping(host, catalog, collector, options.expiry);

@@ -1,7 +1,8 @@
 import { readFileSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { allOrFirstFailure } from "../async/settle.ts";
+import { codeOf, messageOf, RuntimeError } from "../errors.ts";
 import { namesIn } from "../host/files.ts";
 import { Footprint, machineIdOf } from "../machine/footprint.ts";
 import type { Host } from "../machine/host.ts";
@@ -51,6 +52,9 @@ async function findFootprints(host: Host): Promise<Map<string, Footprint>> {
   return footprints;
 }
 
+/** Any other failure is the server's own, and no reason to end a VM. */
+const isVmFailure = (error: unknown): boolean => codeOf(error) === "VM_FAILED";
+
 async function adopt(host: Host, sandbox: SandboxRecord, footprint: Footprint | undefined): Promise<Machine> {
   const record = footprint && host.store.machines.get(footprint.id);
   const disk = footprint?.attachments.find((attachment) => attachment.kind === "disk");
@@ -61,16 +65,21 @@ async function adopt(host: Host, sandbox: SandboxRecord, footprint: Footprint | 
     await machine.recover(identityOf(sandbox.id, sandbox.settings, record.content));
     return machine;
   } catch (error) {
-    await machine[Symbol.asyncDispose]();
+    if (!isVmFailure(error)) machine.release(error as RuntimeError);
+    else await machine[Symbol.asyncDispose]();
     throw error;
   }
 }
 
 /**
- * Makes the host agree with the records, and gives the running sandboxes' machines. A machine that no running sandbox
+ * Makes the host agree with the records, and hands each running sandbox's machine to `own`. A machine that no running sandbox
  * names is removed, which undoes an interrupted create or resume and finishes an interrupted pause or kill.
  */
-export async function recover(host: Host, publisher: Publisher): Promise<Map<string, Machine>> {
+export async function recover(
+  host: Host,
+  publisher: Publisher,
+  own: (sandboxId: string, machine: Machine) => void,
+): Promise<void> {
   const { store, logger } = host;
   const running = store.sandboxes.list({ state: "running" });
   const machineIdFor = ({ standing }: SandboxRecord): string =>
@@ -90,18 +99,17 @@ export async function recover(host: Host, publisher: Publisher): Promise<Map<str
     if (snapshot.kind === "template" && snapshot.durability !== "published") store.snapshots.remove(snapshot);
   }
 
-  const machines = new Map<string, Machine>();
-  await Promise.all(
+  await allOrFirstFailure(
     running.map(async (sandbox) => {
       const footprint = footprints.get(machineIdFor(sandbox)) ?? new Footprint(host, machineIdFor(sandbox));
       try {
-        machines.set(sandbox.id, await adopt(host, sandbox, footprint));
+        own(sandbox.id, await adopt(host, sandbox, footprint));
       } catch (error) {
+        if (!isVmFailure(error)) throw error;
         logger.error(`Sandbox ${sandbox.id} is lost. ${recordLoss(store, publisher, sandbox, messageOf(error))}`);
         await footprint[Symbol.asyncDispose]();
       }
     }),
   );
   await store.sweeper.removeStrays();
-  return machines;
 }

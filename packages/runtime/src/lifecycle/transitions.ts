@@ -1,7 +1,7 @@
 import { availableParallelism } from "node:os";
 import pLimit from "p-limit";
 import { KeyedQueue } from "../async/keyed-queue.ts";
-import { within } from "../async/settle.ts";
+import { allOrFirstFailure, within } from "../async/settle.ts";
 import type { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { newId } from "../ids.ts";
@@ -9,6 +9,7 @@ import type { Host } from "../machine/host.ts";
 import { launch } from "../machine/launch.ts";
 import type { CaptureOptions, Machine } from "../machine/machine.ts";
 import { blobsOf, type Content, type Settings } from "../model.ts";
+import { keys } from "../repository/documents.ts";
 import type { Catalog } from "../snapshots/catalog.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
@@ -18,6 +19,8 @@ import { recordLoss } from "./loss.ts";
 import { sandboxNotFound, sandboxPaused } from "./states.ts";
 
 const LAUNCHES_PER_CORE = 2;
+/** With an ID, the record that this server may hold a claim that it has not used. */
+const CLAIMING = "claiming:";
 const WAKE_MS = 10_000;
 
 /** What each change of state does. The caller holds the sandbox's turn, and has checked that the change is allowed. */
@@ -144,6 +147,11 @@ export class Transitions {
     return true;
   }
 
+  /** Gives up the claims that an earlier server was in the middle of. */
+  releaseStaleClaims(): void {
+    for (const id of this.#host.store.database.metaSuffixes(CLAIMING)) this.#releaseClaim(id);
+  }
+
   /** Lets go of every VM. They run on. */
   releaseAll(reason: RuntimeError): void {
     for (const machine of this.#machines.values()) machine.release(reason);
@@ -171,7 +179,7 @@ export class Transitions {
 
   /** Runs `work` with the sole right to the sandbox's pause. Gives false if another server has that. */
   async #withPause(sandbox: SandboxRecord, work: (pause: SnapshotRecord) => Promise<void>): Promise<boolean> {
-    const { removals, repository, snapshots, blobs, transfers } = this.#host.store;
+    const { database, removals, repository, snapshots, blobs, transfers } = this.#host.store;
     const id = sandbox.standing.state === "paused" ? sandbox.standing.snapshotId : "";
     return removals.turns.run(id, async () => {
       const pause = snapshots.get(id);
@@ -180,12 +188,20 @@ export class Transitions {
       await using undo = new AsyncDisposableStack();
       if (pause.offered) {
         const key = documentKey(pause);
-        undo.defer(() => repository.unclaim(id).catch(() => {}));
-        const [held, claimed] = await Promise.all([
+        database.setMeta(CLAIMING + id, "");
+        undo.defer(() => this.#releaseClaim(id));
+        const [held, claimed] = await allOrFirstFailure([
           transfers.hold(blobsOf(pause.content), key, this.#host.background.signal),
-          repository.claim(id).then((won) => won && repository.objects.has(key)),
+          repository.claim(id).then(async (won) => ({ won, offered: await repository.objects.has(key) })),
         ]);
-        if (!held || !claimed) {
+        if (held && claimed.offered && !claimed.won) {
+          const claim = `${repository.objects.description}/${keys.claim(id)}`;
+          throw sandboxNotFound(
+            sandbox.id,
+            `Another server is taking it. If that one is gone for good, delete ${claim}.`,
+          );
+        }
+        if (!held || !claimed.offered) {
           await repository.checkIdentity();
           this.#catalog.forgetPause(pause);
           return false;
@@ -193,8 +209,21 @@ export class Transitions {
       }
       await work(pause);
       undo.move();
+      // Whatever is left of the claim is now among the removals.
+      if (pause.offered) this.#releaseClaim(id);
       return true;
     });
+  }
+
+  /** Puts a pause back on offer after an attempt on it failed, however long the repository is out of reach. */
+  #releaseClaim(id: string): void {
+    const { database, removals, repository } = this.#host.store;
+    this.#host.background.retry("give up the claim on a pause", () =>
+      removals.turns.run(id, async () => {
+        if (!removals.has(keys.claim(id))) await repository.unclaim(id);
+        database.deleteMeta(CLAIMING + id);
+      }),
+    );
   }
 
   async #destroyMachine(id: string, reason: RuntimeError): Promise<void> {

@@ -3,10 +3,12 @@ import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import type { LayerLocation } from "@varve/oci-lazy";
 import type { Attachment, AttachRequest } from "@varve/ublk";
+import { within } from "../async/settle.ts";
 import { codeOf, RuntimeError } from "../errors.ts";
 import type { Vm } from "../vmm/vmm.ts";
 import type { Host } from "./host.ts";
 
+const EXIT_MS = 5000;
 const LABEL_PREFIX = "varve-machine:";
 
 export function machineIdOf({ label }: Attachment): string | undefined {
@@ -35,7 +37,9 @@ export class Footprint implements AsyncDisposable {
 
   async attach(layers: readonly string[], request: Omit<AttachRequest, "lowers">): Promise<Attachment> {
     const lowers = layers.map((layer) => this.#host.store.blobs.locate(layer));
-    const attachment = await this.#host.daemon.attach({ ...request, lowers, label: LABEL_PREFIX + this.id });
+    // An I/O error would end the VM or damage its file system, so during an outage of the repository it waits.
+    const patient = lowers.some(({ type }) => type === "s3");
+    const attachment = await this.#host.daemon.attach({ ...request, lowers, patient, label: LABEL_PREFIX + this.id });
     this.attachments.push(attachment);
     return attachment;
   }
@@ -60,7 +64,8 @@ export class Footprint implements AsyncDisposable {
 
   async [Symbol.asyncDispose](): Promise<void> {
     const { daemon, store, background } = this.#host;
-    await this.vm?.kill();
+    // A VM that is stuck in a read dies only once its detach has ended that read.
+    await within(EXIT_MS, this.vm?.kill() ?? Promise.resolve(), () => new Error()).catch(() => {});
     const detach = ({ id }: Attachment): Promise<void> =>
       daemon.detach(id).catch((error) => {
         if (codeOf(error) !== "DEVICE_NOT_FOUND") throw error;

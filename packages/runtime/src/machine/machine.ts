@@ -109,7 +109,9 @@ export class Machine implements MergeTaker, AsyncDisposable {
   /** Undoes whatever a capture had done when its server died. It does not wait for the guest. */
   async recover(identity: Identity): Promise<void> {
     this.#link = new AgentLink(this.#vm, identity, { adopted: true });
-    this.#save({ ...this.content, disk: this.#disk.initialLayers(this.content.disk) });
+    const disk = this.#disk.initialLayers(this.content.disk);
+    // Usually nothing has changed, and then a full disk must not matter.
+    if (disk.join() !== this.content.disk.join()) this.#save({ ...this.content, disk });
     await this.#vm.resume();
     // Connecting sets its clock and thaws its disk.
     this.#host.background.run("reach an adopted guest", () => this.#host.background.abandonable(this.guest()));
@@ -146,8 +148,10 @@ export class Machine implements MergeTaker, AsyncDisposable {
     return this.#disk.reads();
   }
 
-  applyMerge(merge: Merge): Promise<void> {
-    return this.#turn(async () => {
+  async applyMerge(merge: Merge): Promise<void> {
+    // Another machine's merge must not wait for this one's capture.
+    if (!withMerge(this.content, merge)) return;
+    await this.#turn(async () => {
       const shorter = this.#ended ? undefined : withMerge(this.content, merge);
       if (!shorter) return;
       if (merge.kind === "disk") await this.#disk.replace(merge);

@@ -155,6 +155,7 @@ export class WarmPools implements AsyncDisposable {
       const machine = undo.use(await launch(this.#host, snapshot.content));
       const late = (): Error => new RuntimeError("VM_FAILED", `A VM of ${id} did not settle in time.`);
       await within(WARM_UP_MS, warmUp(machine, snapshot), late, background.signal);
+      if (this.#pools.get(id) !== pool) return;
       pool.ready.set(machine, machine.privateBytes());
       undo.move();
       machine.onDeath(() => {

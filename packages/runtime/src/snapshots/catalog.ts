@@ -15,18 +15,21 @@ import {
 import { canonicalName } from "../store/names.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";
 import type { Store } from "../store/store.ts";
+import { BASE_TEMPLATE, isBuiltIn } from "./base.ts";
 
 const CONCURRENT_READS = 16;
-const USE_MARK_MS = 3600_000;
+const USE_MARK_MS = 60_000;
 
 /** Finds snapshots and paused sandboxes, and keeps the records in step with what other servers publish and delete. */
 export class Catalog {
   readonly #store: Store;
   readonly #background: Background;
+  readonly #ownBaseName: string;
   readonly #markedAt = new Map<string, number>();
   #refreshing: Promise<void> | undefined;
 
-  constructor(store: Store, background: Background) {
+  constructor(store: Store, background: Background, ownBaseName: string) {
+    this.#ownBaseName = ownBaseName;
     this.#store = store;
     this.#background = background;
   }
@@ -36,6 +39,7 @@ export class Catalog {
     const { snapshots } = this.#store;
     const name = canonicalName(reference) ?? "";
     const snapshot = snapshots.get(name) ?? snapshots.get(snapshots.bindingsOf(name)[0]?.snapshotId ?? "");
+    if (name === BASE_TEMPLATE && isBuiltIn(snapshot)) return this.known(this.#ownBaseName) ?? snapshot;
     return snapshot?.kind === "pause" ? undefined : snapshot;
   }
 
@@ -74,7 +78,7 @@ export class Catalog {
     });
   }
 
-  /** Tells collectors that a template is in use, at most once an hour. */
+  /** Tells collectors that a template is in use, at most once a minute. */
   markUsed({ id, kind }: SnapshotRecord): void {
     if (kind !== "template" || Date.now() - (this.#markedAt.get(id) ?? 0) < USE_MARK_MS) return;
     this.#markedAt.set(id, Date.now());

@@ -3,6 +3,7 @@ import { chooseExpired, type ExpiryPolicy } from "../repository/expiry.ts";
 import { type Root, type RootKind, Survey } from "../repository/survey.ts";
 import { sweepBlobs, sweepLeftovers } from "../repository/sweep.ts";
 import type { Store } from "../store/store.ts";
+import { BASE_TEMPLATE, isBuiltIn } from "./base.ts";
 import type { Catalog } from "./catalog.ts";
 
 export interface CollectOptions {
@@ -34,13 +35,10 @@ const sum = (digests: Iterable<string>, sizes: ReadonlyMap<string, number>): num
 export class Collector {
   readonly #store: Store;
   readonly #catalog: Catalog;
-  readonly #sparedName: string;
 
-  /** The template named `sparedName` never expires. */
-  constructor(store: Store, catalog: Catalog, sparedName: string) {
+  constructor(store: Store, catalog: Catalog) {
     this.#store = store;
     this.#catalog = catalog;
-    this.#sparedName = sparedName;
   }
 
   collect({ dryRun = false, expiry = {}, keepCopies = false }: CollectOptions): Promise<Collection> {
@@ -51,8 +49,10 @@ export class Collector {
       await this.#catalog.refresh();
       const survey = new Survey(repository);
       const [sizes, roots] = await Promise.all([survey.blobs(), survey.roots()]);
-      const spared = this.#catalog.known(this.#sparedName)?.id;
-      const expired = chooseExpired(roots, sizes, expiry, (root) => lastPart(root.key) === spared, Date.now());
+      // A host cannot start without its `base`.
+      const isBase = (id: string): boolean =>
+        isBuiltIn(snapshots.get(id)) || snapshots.namesOf(id).includes(BASE_TEMPLATE);
+      const expired = chooseExpired(roots, sizes, expiry, (root) => isBase(lastPart(root.key)), Date.now());
       const templates = expired.filter((root) => root.kind === "template").map((root) => lastPart(root.key));
       const expiredTemplates = templates.map((id) => snapshots.namesOf(id)[0] ?? id);
 

@@ -17,11 +17,10 @@ import { blobsOf, type Content } from "../model.ts";
 import type { Lease } from "../store/blobs.ts";
 import { canonicalName, checkedName } from "../store/names.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";
+import { BASE_TEMPLATE, isBuiltIn, ownBaseName } from "./base.ts";
 import { type Catalog, snapshotNotFound } from "./catalog.ts";
 import { ImageLayers } from "./image-layers.ts";
 import type { Publisher } from "./publisher.ts";
-
-export const BASE_TEMPLATE = "base";
 
 const DEFAULT_MEMORY_MIB = 1024;
 const MEMORY_MIB_MIN = 128;
@@ -91,12 +90,16 @@ export class Templates {
     const { host, catalog, cache } = this.#parts;
     return this.#names.run(BASE_TEMPLATE, async () => {
       const recipe = `${BASE_TEMPLATE}:${BASE_IMAGE_VERSION}:${(await host.bootFiles()).fingerprint}`;
-      const current = await catalog.find(BASE_TEMPLATE);
-      if (current && !current.recipe?.startsWith(`${BASE_TEMPLATE}:`)) return current;
+      const common = await catalog.find(BASE_TEMPLATE);
+      if (common && !isBuiltIn(common)) return common;
+      const ownName = ownBaseName(host.vmm.identity);
+      const needsOwn = common && (whyNotRunnable(host, common.content) || catalog.known(ownName));
+      const name = needsOwn ? ownName : BASE_TEMPLATE;
+      const current = await catalog.find(name);
       if (current?.recipe === recipe && !whyNotRunnable(host, current.content)) return current;
       const source = `oci:${await ensureBaseImage(cache)}`;
-      cache.report(`building the template "${BASE_TEMPLATE}"`);
-      return this.#build({ source, name: BASE_TEMPLATE }, recipe);
+      cache.report(`building the template "${name}"`);
+      return this.#build({ source, name }, recipe);
     });
   }
 
@@ -128,10 +131,17 @@ export class Templates {
     });
     const shape = { cpuCount, memoryMiB, diskMiB: Math.max(diskMiB ?? 0, Math.ceil(image.virtualSize / 2 ** 20)) };
 
-    const inputs = JSON.stringify([image.digest, shape, (await host.bootFiles()).fingerprint]);
+    // Layers that stay in a registry are read from that one.
+    const origins = image.layers.flatMap(({ location: at }) =>
+      at.type === "registry" ? [at.registry, at.repository] : [],
+    );
+    const inputs = JSON.stringify([image.digest, origins, shape, (await host.bootFiles()).fingerprint]);
     const recipe = baseRecipe ?? createHash("sha256").update(inputs).digest("hex");
     const current = await catalog.find(name);
-    if (current?.recipe === recipe && !whyNotRunnable(host, current.content)) return current;
+    if (current?.recipe === recipe && !whyNotRunnable(host, current.content)) {
+      catalog.markUsed(current);
+      return current;
+    }
 
     const disk: string[] = [];
     for (const layer of image.layers) disk.push(await layers.blobOf(layer));

@@ -44,7 +44,8 @@ export class BlobSweeper {
 
   /** Forgets the blobs that nothing refers to, and lets go of them in the repository. */
   sweep(): Promise<number> {
-    const { database, removals, repository } = this.#parts;
+    const { database, blobs, removals, repository } = this.#parts;
+    blobs.releaseEndedLeases();
     const sql = "select id, digest, origin, coalesce(local_bytes, 0) as bytes from blobs where refs = 0";
     const unused = database.all<FileRow & { digest: string | null; origin: string | null }>(sql);
     database.transaction(() => {

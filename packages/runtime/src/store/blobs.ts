@@ -1,6 +1,6 @@
 import { statSync } from "node:fs";
 import { join } from "node:path";
-import type { LayerLocation } from "@varve/oci-lazy";
+import { type LayerLocation, resolveAccess } from "@varve/oci-lazy";
 import { KeyedQueue } from "../async/keyed-queue.ts";
 import { RuntimeError } from "../errors.ts";
 import { syncPath } from "../host/files.ts";
@@ -39,6 +39,7 @@ export class Blobs {
   readonly turns = new KeyedQueue();
   readonly #database: Database;
   readonly #objects: ObjectStore;
+  readonly #endedLeases = new Set<string>();
   readonly directory: string;
 
   constructor(database: Database, objects: ObjectStore, directory: string) {
@@ -72,7 +73,7 @@ export class Blobs {
   locatePublished({ digest, size, origin }: PublishedBlob): LayerLocation {
     if (!origin) return this.#objects.locate(keys.blob(digest), { digest, size });
     const { registry, repository, plainHttp } = origin;
-    return { type: "registry", registry, repository, digest, size, ...(plainHttp && { access: { plainHttp } }) };
+    return { type: "registry", registry, repository, digest, size, access: resolveAccess(registry, { plainHttp }) };
   }
 
   published(id: string): PublishedBlob {
@@ -149,7 +150,21 @@ export class Blobs {
   lease(ids: Iterable<string> = []): Lease {
     const id = newId();
     this.pin(id, ids);
-    return { id, [Symbol.dispose]: () => this.release(id) };
+    const end = (): void => {
+      this.#endedLeases.add(id);
+      this.releaseEndedLeases();
+    };
+    return { id, [Symbol.dispose]: end };
+  }
+
+  /** On a full disk this may have to wait, and must not fail the work that a lease was for. */
+  releaseEndedLeases(): void {
+    try {
+      for (const id of this.#endedLeases) {
+        this.release(id);
+        this.#endedLeases.delete(id);
+      }
+    } catch {}
   }
 
   /** Makes the files of these leased blobs durable, unless the repository has them. */

@@ -70,6 +70,17 @@ export class Database implements Disposable {
     if (this.meta(key) !== value) this.run("insert or replace into meta values (?, ?)", key, value);
   }
 
+  deleteMeta(key: string): void {
+    this.run("delete from meta where key = ?", key);
+  }
+
+  /** The rest of each key that starts with `prefix`. */
+  metaSuffixes(prefix: string): string[] {
+    return this.all<{ key: string }>("select key from meta where instr(key, ?) = 1", prefix).map(({ key }) =>
+      key.slice(prefix.length),
+    );
+  }
+
   /** Syncs off the event loop, which SQLite's own `synchronous = full` would not. */
   async sync(): Promise<void> {
     await ifExists(syncPath(`${this.#path}-wal`));

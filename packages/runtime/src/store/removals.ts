@@ -1,7 +1,7 @@
 import pLimit from "p-limit";
 import { KeyedQueue } from "../async/keyed-queue.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
-import type { ObjectStore } from "../repository/objects.ts";
+import type { Repository } from "../repository/repository.ts";
 import type { Database } from "./database.ts";
 
 const BATCH = 256;
@@ -12,11 +12,11 @@ export class Removals {
   /** Whoever reads or writes an object that may be up for removal does so in its key's turn. */
   readonly turns = new KeyedQueue();
   readonly #database: Database;
-  readonly #objects: ObjectStore;
+  readonly #repository: Repository;
 
-  constructor(database: Database, objects: ObjectStore) {
+  constructor(database: Database, repository: Repository) {
     this.#database = database;
-    this.#objects = objects;
+    this.#repository = repository;
   }
 
   add(key: string): void {
@@ -33,6 +33,7 @@ export class Removals {
       for (;;) {
         const rows = this.#database.all<{ key: string }>("select key from removals order by position limit ?", BATCH);
         if (rows.length === 0) return;
+        await this.#repository.checkIdentity();
         // A power loss must not bring back a record whose object is gone.
         await this.#database.sync();
         // A claim guards a paused sandbox's document until that is deleted.
@@ -47,7 +48,7 @@ export class Removals {
 
   #remove(key: string): Promise<void> {
     return this.turns.run(key, async () => {
-      await this.#objects.delete(key);
+      await this.#repository.objects.delete(key);
       this.#database.run("delete from removals where key = ?", key);
     });
   }

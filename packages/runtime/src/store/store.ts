@@ -49,7 +49,7 @@ export async function openStore(
   });
   await database.sync();
 
-  const removals = new Removals(database, objects);
+  const removals = new Removals(database, repository);
   const blobs = new Blobs(database, objects, directory.blobs);
   const parts = { database, repository, removals, blobs };
   return {

@@ -43,7 +43,8 @@ async function identify(program: string, cpu: HostCpu): Promise<VmmIdentity> {
     };
   } catch (cause) {
     child.kill("SIGKILL");
-    throw new RuntimeError("HOST_UNFIT", `${program} does not run: ${(await complaint).trim()}`, { cause });
+    const mend = cpu.accelerator === "kvm" ? " To do without KVM, set VARVE_EMULATE=1." : "";
+    throw new RuntimeError("HOST_UNFIT", `${program} does not run: ${(await complaint).trim()}${mend}`, { cause });
   } finally {
     child.kill("SIGKILL");
   }

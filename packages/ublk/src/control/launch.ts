@@ -15,6 +15,9 @@ const HELD_RETRY_MS = 50;
 const LOG_BYTES_MAX = 16 << 20;
 /** Flushes run on libuv's pool, and four slow ones must not hold up every other device's. */
 const THREAD_POOL_SIZE = 32;
+/** Without these, V8 and glibc hold on to the buffers of past downloads, and the daemon grows with what it has fetched. */
+const SMALL_NURSERY = "--max-semi-space-size=2";
+const PROMPT_MALLOC = { MALLOC_MMAP_THRESHOLD_: "65536", MALLOC_ARENA_MAX: "2" };
 
 async function tryConnect(directory: string): Promise<Socket | undefined> {
   const fd = openSync(directory, "r");
@@ -42,11 +45,11 @@ async function launch(directory: string): Promise<"listening" | "held" | "killed
   const program = join(import.meta.dirname, "..", "daemon", `main${extension}`);
   const flags = extension === ".ts" ? ["--conditions=varve-source"] : [];
   const log = openLog(directory);
-  const child = spawn(process.execPath, [...flags, program, directory], {
+  const child = spawn(process.execPath, [SMALL_NURSERY, ...flags, program, directory], {
     argv0: "varve-blockd",
     cwd: "/",
     detached: true,
-    env: { ...process.env, UV_THREADPOOL_SIZE: `${THREAD_POOL_SIZE}` },
+    env: { ...process.env, ...PROMPT_MALLOC, UV_THREADPOOL_SIZE: `${THREAD_POOL_SIZE}` },
     stdio: ["ignore", log, log, "pipe"],
   });
   closeSync(log);

@@ -1,4 +1,5 @@
 // The floors that the layer benchmarks are measured against. Each prints operations per second.
+#define _GNU_SOURCE
 #include <err.h>
 #include <fcntl.h>
 #include <stdint.h>
@@ -45,7 +46,8 @@ int main(int count, char **arguments) {
   operations = size / sizeof *plan;
   double start;
   if (strcmp(arguments[1], "read") == 0) {
-    int fd = open_file(arguments[2], O_RDONLY);
+    // As the engine opens its layers.
+    int fd = open_file(arguments[2], O_RDONLY | O_NOATIME);
     start = now();
     for (size_t i = 0; i < operations; i++) {
       if (pread(fd, page, PAGE, (off_t)plan[i] * PAGE) != PAGE) err(1, "pread");

@@ -4,6 +4,8 @@ import { join } from "node:path";
 import { LayerWriter, type OutputOptions } from "@varve/overlaybd";
 
 export const PAGE = 4096;
+const SECTOR = 512;
+const LAYERS = 16;
 
 /** The same sequence in every run. */
 export function randomNumbers(count: number, bound: number, seed = 1): Uint32Array {
@@ -51,21 +53,41 @@ export async function realPages(bytes: number): Promise<Buffer> {
   return start.subarray(0, start.length - (start.length % PAGE));
 }
 
-/** Deals the device's units out to layers at random, one to each, so that nearly every unit is a mapping of its own. */
-export async function dealtLayers(
-  directory: string,
-  shape: { readonly layers: number; readonly units: number; readonly unitBytes: number; readonly strideBytes: number },
-): Promise<string[]> {
-  const owners = randomNumbers(shape.units, shape.layers, 7);
+export interface Range {
+  readonly position: number;
+  readonly length: number;
+}
+
+export function adjoiningPages(count: number): Range[] {
+  return Array.from({ length: count }, (_, page) => ({ position: page * PAGE, length: PAGE }));
+}
+
+/** One to three sectors each, after gaps of 1 to 255 sectors, log-uniform. Even spacing would flatter an index that interpolates. */
+export function scatteredRanges(count: number): Range[] {
+  const lengths = randomNumbers(count, 3, 11);
+  let end = 0;
+  return Array.from(randomNumbers(count, 8000, 13), (exponent, i) => {
+    const range = { position: end + Math.floor(2 ** (exponent / 1000)) * SECTOR, length: (1 + lengths[i]) * SECTOR };
+    end = range.position + range.length;
+    return range;
+  });
+}
+
+/** Deals ascending ranges out to 16 layers at random, so that nearly every range is a mapping of its own. */
+export async function dealtLayers(directory: string, ranges: readonly Range[]): Promise<string[]> {
+  const owners = randomNumbers(ranges.length, LAYERS, 7);
+  const last = ranges[ranges.length - 1];
   const options: OutputOptions = { compression: false, digest: false };
   const paths: string[] = [];
-  for (let layer = 0; layer < shape.layers; layer++) {
-    const ranges: number[] = [];
-    for (const [unit, owner] of owners.entries())
-      if (owner === layer) ranges.push(unit * shape.strideBytes, shape.unitBytes);
+  for (let layer = 0; layer < LAYERS; layer++) {
+    const own = ranges.filter((_, i) => owners[i] === layer);
+    const bytes = own.reduce((sum, { length }) => sum + length, 0);
     paths.push(join(directory, `layer-${layer}`));
-    await using writer = await LayerWriter.create(paths[layer], { ...options, size: shape.units * shape.strideBytes });
-    await writer.writeMany(ranges, Buffer.alloc((ranges.length / 2) * shape.unitBytes, layer + 1));
+    await using writer = await LayerWriter.create(paths[layer], { ...options, size: last.position + last.length });
+    await writer.writeMany(
+      own.flatMap(({ position, length }) => [position, length]),
+      Buffer.alloc(bytes, layer + 1),
+    );
     await writer.finish();
   }
   return paths;

@@ -6,14 +6,24 @@ import { alignedBuffer } from "@varve/native";
 import { Disk, LayerWriter, Stack } from "@varve/overlaybd";
 import { findExtent, type IndexArrays } from "../../packages/overlaybd/src/extents/extent-index.ts";
 import { LENGTH_MASK, WORDS } from "../../packages/overlaybd/src/extents/extents.ts";
-import { baselineInC, dealtLayers, PAGE, perSecond, randomNumbers, realPages, shuffled } from "../layers/workloads.ts";
+import {
+  adjoiningPages,
+  baselineInC,
+  dealtLayers,
+  PAGE,
+  perSecond,
+  randomNumbers,
+  realPages,
+  scatteredRanges,
+  shuffled,
+} from "../layers/workloads.ts";
 import { type BenchContext, elapsedMs, type Row } from "../row.ts";
 
 const GIB_PAGES = 2 ** 30 / PAGE;
 const CHECKSUM_BYTES = 4;
 
 function millionMappings({ directory, small }: BenchContext): Promise<string[]> {
-  return dealtLayers(directory, { layers: 16, units: small ? 10_000 : 1_000_000, unitBytes: 512, strideBytes: PAGE });
+  return dealtLayers(directory, scatteredRanges(small ? 10_000 : 1_000_000));
 }
 
 function binarySearch(extents: Uint32Array, sector: number): number {
@@ -98,7 +108,9 @@ export const rows: Row[] = [
       const stack = context.cleanup.use(await Stack.open(await millionMappings(context)));
       const { index } = stack;
       const sectors = randomNumbers(context.small ? 10_000 : 1_000_000, stack.size / 512);
-      context.note(`${index.extents.length / WORDS} mappings; both sides are TypeScript over the same array`);
+      context.note(
+        `${index.extents.length / WORDS} mappings with random lengths and gaps; both sides are TypeScript over the same array`,
+      );
       const sums = new Set<number>();
       const agreeing = (search: () => number): number =>
         perSecond(sectors.length, () => {
@@ -116,9 +128,7 @@ export const rows: Row[] = [
     rounds: 11,
     async prepare({ directory, small, cleanup, note }) {
       const units = small ? 1024 : GIB_PAGES;
-      const stack = cleanup.use(
-        await Stack.open(await dealtLayers(directory, { layers: 16, units, unitBytes: PAGE, strideBytes: PAGE })),
-      );
+      const stack = cleanup.use(await Stack.open(await dealtLayers(directory, adjoiningPages(units))));
       const flat = await flatFile(join(directory, "flat"), units);
       const pages = randomNumbers(units, units);
       const pread = baselineInC(directory, "read", pages);

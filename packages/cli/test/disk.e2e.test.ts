@@ -55,6 +55,7 @@ test("an empty disk keeps its data in its upper, and is not detached while in us
   const path = await disk("attach", "--size", "1MiB", "--upper", "empty");
   {
     await using file = await open(path, "r+");
+    await disk("upgrade");
     await file.write("kept");
     await expect(disk("detach", path)).rejects.toMatchObject(failure(/^varve: Cannot detach .* open/));
   }

@@ -19,6 +19,11 @@ export interface AttachRequest {
   readonly label?: string;
   /** Calls `startTrace` before the device can be read. */
   readonly trace?: boolean;
+  /**
+   * Reads wait out a remote store's outage, however long, instead of failing at its deadline. So that a killed user can
+   * die, a detach of the device's last attachment fails the requests that have waited for a second, even if it is refused.
+   */
+  readonly patient?: boolean;
 }
 
 export interface Attachment {

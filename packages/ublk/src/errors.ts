@@ -23,6 +23,16 @@ export function codeOf(error: unknown): string | undefined {
   return error instanceof Error && "code" in error && typeof error.code === "string" ? error.code : undefined;
 }
 
+const CAUSES_MAX = 8;
+
+/** The codes of an error and of its causes. */
+export function causeCodes(error: unknown): (string | undefined)[] {
+  const codes: (string | undefined)[] = [];
+  for (let cause = error; codes.length < CAUSES_MAX && cause instanceof Error; cause = cause.cause)
+    codes.push(codeOf(cause));
+  return codes;
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }

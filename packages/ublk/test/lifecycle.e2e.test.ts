@@ -81,7 +81,7 @@ test("if the keeper dies with the daemon, the next daemon mounts the devices aga
   expect(await readAt(disk.path, 0, 512)).toEqual(noise("data", 512));
 });
 
-test("a device whose layer is missing after a crash fails alone, and mends when the layer is back", async () => {
+test("a device whose layer is missing or replaced after a crash fails alone, and mends when the layer is back", async () => {
   await using rig = await Rig.start("fuse");
   const layer = await rig.layer(MiB, [0, noise("data", 512)]);
   await using broken = await rig.attach({ lowers: [layer] });
@@ -91,6 +91,9 @@ test("a device whose layer is missing after a crash fails alone, and mends when 
   await expect(readAt(broken.path, 0, 512)).rejects.toMatchObject({ code: "EIO" });
   expect((await rig.counts(broken.id)).lastError).toContain(layer.path);
   expect(await readAt(sound.path, 0, 512)).toHaveLength(512);
+  await rename((await rig.layer(MiB, [0, noise("other", 4096)])).path, layer.path);
+  await until(async () => /not the layer that was attached/.test((await rig.counts(broken.id)).lastError ?? ""));
+  await expect(readAt(broken.path, 0, 512)).rejects.toMatchObject({ code: "EIO" });
   await rename(`${layer.path}.away`, layer.path);
   await until(() =>
     readAt(broken.path, 0, 512).then(

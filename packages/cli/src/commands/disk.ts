@@ -45,6 +45,13 @@ export function addDiskCommands(program: Command): void {
     .option("--json", "print JSON")
     .action(snapshot);
 
+  subcommand("upgrade")
+    .description("replace the block daemon with this release's; users of its devices see a pause")
+    .action(async (flags: Flags) => {
+      await using daemon = await connect(flags);
+      await daemon.upgrade();
+    });
+
   subcommand("detach").description("flush devices and remove them").argument("<devices...>", device).action(detach);
 }
 

@@ -5,6 +5,7 @@ import type { DaemonOptions } from "../devices.ts";
 import { codeOf, DeviceError } from "../errors.ts";
 import { prepareDirectory, reachDaemon } from "./launch.ts";
 import { LOG_NAME, type Method, type Params, PROTOCOL_VERSION, type Result } from "./protocol.ts";
+import { isOlderRelease, RELEASE } from "./release.ts";
 import { Disconnected, Session } from "./session.ts";
 
 /** A call under which the daemon dies this often is taken for the cause. */
@@ -29,13 +30,13 @@ export class Link {
     const link = new Link(options.directory);
     await using undo = new AsyncDisposableStack();
     undo.defer(() => link.close());
-    const { version, cacheBytes, workers } = await link.call("hello", {});
+    const { version, release = RELEASE, cacheBytes, workers } = await link.call("hello", {});
     if (version > PROTOCOL_VERSION) {
       const problem = `The block daemon of ${options.directory} speaks protocol ${version}, and this client ${PROTOCOL_VERSION}.`;
       throw new DeviceError("DEVICE_VERSION", `${problem} Use the release that started the daemon.`);
     }
     const differs = cacheBytes !== (options.cacheBytes ?? cacheBytes) || workers !== (options.workers ?? workers);
-    if (differs || version < PROTOCOL_VERSION) await link.restart();
+    if (differs || version < PROTOCOL_VERSION || isOlderRelease(release)) await link.restart();
     undo.move();
     return link;
   }
@@ -52,9 +53,15 @@ export class Link {
     });
   }
 
+  /** An older client that is still open may be first to start the next daemon, which is then of its release. */
   async restart(): Promise<void> {
-    await this.#persist((session) => session.finish("exit"));
-    await this.call("hello", {});
+    for (let attempt = 0; attempt < ATTEMPTS_MAX; attempt++) {
+      await this.#persist((session) => session.finish("exit"));
+      const { version, release } = await this.call("hello", {});
+      if (version >= PROTOCOL_VERSION && !isOlderRelease(release)) return;
+    }
+    const problem = `An older release keeps starting the block daemon of ${this.#directory}.`;
+    throw new DeviceError("DEVICE_VERSION", `${problem} Stop its server first.`);
   }
 
   async shutdown(): Promise<void> {

@@ -25,7 +25,7 @@ type Nothing = Record<string, never>;
 
 export interface Methods {
   /** `hello` and `exit` are answered whatever the version, so that any release can replace any other. */
-  hello(params: Nothing): Settings & { readonly pid: number; readonly version: number };
+  hello(params: Nothing): Settings & { readonly pid: number; readonly version: number; readonly release: string };
   exit(params: Nothing): void;
   shutdown(params: Nothing): void;
   attach(params: AttachRequest & Identified): Attachment;

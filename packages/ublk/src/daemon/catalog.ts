@@ -5,7 +5,7 @@ import { type LayerLocation, type LayerOpener, layerIdentity } from "@varve/oci-
 import { encodeTrace, type TraceRecord } from "@varve/overlaybd";
 import type { WarmRequest } from "../devices.ts";
 import { DeviceError } from "../errors.ts";
-import { type StackSpec, Stacks } from "./stacks.ts";
+import { markOf, type StackSpec, Stacks } from "./stacks.ts";
 
 /** As many as a recorded trace holds. Warming is only a help, so the rest are left out. */
 const WARM_RECORDS_MAX = 1_000_000;
@@ -14,6 +14,8 @@ const WARM_RECORDS_MAX = 1_000_000;
 export interface HeldStack extends Disposable {
   readonly spec: StackSpec;
   readonly size: number;
+  /** The `markOf` each layer. */
+  readonly marks: readonly string[];
 }
 
 /** The main thread's view of layers: it names them, opens them, and fetches them ahead of need. */
@@ -35,8 +37,9 @@ export class Catalog {
   async hold(lowers: readonly LayerLocation[]): Promise<HeldStack> {
     const spec = this.#describe(lowers);
     const lease = await this.#stacks.acquire(spec);
-    const { size } = lease.value;
-    return { spec: { ...spec, shared: lease.value.share() }, size, [Symbol.dispose]: lease[Symbol.dispose] };
+    const { size, layers } = lease.value;
+    const marks = layers.map(markOf);
+    return { spec: { ...spec, shared: lease.value.share() }, size, marks, [Symbol.dispose]: lease[Symbol.dispose] };
   }
 
   async warm({ lowers, trace, ranges }: WarmRequest, signal: AbortSignal): Promise<void> {

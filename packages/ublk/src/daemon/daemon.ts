@@ -9,6 +9,7 @@ import type { Logger } from "pino";
 import { SOCKET_NAME, socketAddress } from "../control/protocol.ts";
 import type { Settings } from "../control/settings.ts";
 import { codeOf } from "../errors.ts";
+import { DEVICES_MAX } from "../limits.ts";
 import { Arena } from "../serving/arena.ts";
 import { CONTROL_DEVICE } from "../ublk/driver.ts";
 import { Catalog } from "./catalog.ts";
@@ -56,7 +57,8 @@ function configureWorkers(
 /** Gives the reason why ublk cannot be used, if there is one. */
 async function checkUblk(worker: DeviceWorker, survivors: readonly AttachmentRecord[]): Promise<Error | undefined> {
   // Distributions ship the driver as a module that nothing loads. If this fails, the check says what is missing.
-  if (!existsSync(CONTROL_DEVICE)) await promisify(execFile)("modprobe", ["ublk_drv"]).catch(() => {});
+  if (!existsSync(CONTROL_DEVICE))
+    await promisify(execFile)("modprobe", ["ublk_drv", `ublks_max=${2 * DEVICES_MAX}`]).catch(() => {});
   const recorded = survivors.flatMap(({ device }) => device.ublkId ?? []);
   return worker.host("checkUblk", recorded).then(
     () => undefined,

@@ -102,7 +102,8 @@ export class Device {
         const before = this.#record;
         this.#save({ ...before, snapshot: { operation, path } });
         try {
-          this.#settle(sealed(this.#record, await this.worker.device(before.serial, "snapshot", path)));
+          const mark = await this.worker.device(before.serial, "snapshot", path);
+          this.#settle(sealed(this.#record, mark));
         } catch (error) {
           this.#settle(before);
           throw error;
@@ -135,6 +136,7 @@ export class Device {
 
   replaceLowers(id: string, { run, merged }: LayerReplacement): Promise<void> {
     return this.#change(id, async () => {
+      this.#requireWritable("change the lowers of");
       const before = this.#record;
       const start = findRun(before.lowers, run);
       // A call that was cut off, or that could not be recorded, has been repeated.
@@ -144,7 +146,7 @@ export class Device {
       await this.worker.device(before.serial, "replaceLowers", start, run.length, layer.spec);
       this.#stack?.[Symbol.dispose]();
       const lowers = before.lowers.toSpliced(start, run.length, merged);
-      this.#record = { ...before, lowers };
+      this.#record = { ...before, lowers, marks: before.marks?.toSpliced(start, run.length, ...layer.marks) };
       // If this fails, so does the call, and the caller keeps the run that the record still names.
       this.#save(this.#record);
     });
@@ -152,11 +154,26 @@ export class Device {
 
   /** Serves a dead daemon's device again. Its layers open in the background, so that slow ones delay no other device. */
   resume(): Promise<void> {
-    const resumed = this.#inTurn(async () => {
-      this.#reshape(await this.worker.host("resume", this.#record, this.#endpoint()));
-    }).catch((error) => this.#context.log.error({ err: error, path: this.#record.path }, "cannot recover a device"));
-    this.#reopen();
-    return resumed;
+    const expose = (): Promise<void> =>
+      this.#inTurn(async () => {
+        if (!this.#removed) this.#reshape(await this.worker.host("resume", this.#record, this.#endpoint()));
+      });
+    const firstAttempt = Promise.withResolvers<void>();
+    this.#persist("cannot recover a device", () => expose().finally(firstAttempt.resolve));
+    this.#persist("cannot reopen a device's layers", () => this.#reopen());
+    return firstAttempt.promise;
+  }
+
+  async #persist(problem: string, work: () => Promise<void>): Promise<void> {
+    for (let attempt = 0; !this.#removed; attempt++) {
+      try {
+        return await work();
+      } catch (error) {
+        if (attempt === 0)
+          this.#context.log.error({ err: error, path: this.#record.path }, `${problem}, and will keep trying`);
+        await setTimeout(REOPEN_INTERVAL_MS);
+      }
+    }
   }
 
   #endpoint(): Endpoint {
@@ -169,33 +186,28 @@ export class Device {
   async #resolveSnapshot(): Promise<void> {
     const { upper, snapshot } = this.#record;
     if (upper === undefined || snapshot === undefined || snapshot.empty !== undefined) return;
-    if (await snapshotSurvived(upper, snapshot.path)) this.#settle(sealed(this.#record, true));
+    if (await snapshotSurvived(upper, snapshot.path)) this.#settle(sealed(this.#record, null));
     else {
       rmSync(snapshot.path, { force: true });
       this.#settle({ ...this.#record, snapshot: undefined });
     }
   }
 
+  /** It takes no turn while it waits for layers, so that a detach need not. Every other change waits for the disk. */
   async #reopen(): Promise<void> {
-    const { catalog, log } = this.#context;
-    const { serial, path } = this.#record;
-    const open = async (): Promise<void> => {
-      if (this.#removed) return;
-      await this.#resolveSnapshot();
+    const { serial } = this.#record;
+    try {
+      await this.#inTurn(() => this.#resolveSnapshot());
       using undo = new DisposableStack();
-      const stack = undo.use(await catalog.hold(this.#record.lowers));
+      const stack = undo.use(await this.#context.catalog.hold(this.#record.lowers));
+      checkMarks(this.#record, stack);
       await this.worker.device(serial, "open", stack.spec);
+      if (this.#removed) return;
       this.#stack = stack;
       undo.move();
-    };
-    for (let attempt = 0; !this.#removed; attempt++) {
-      try {
-        return await this.#inTurn(open);
-      } catch (error) {
-        if (attempt === 0) log.error({ err: error, path }, "cannot reopen a device's layers, and will keep trying");
-        await this.worker.device(serial, "failToOpen", failureOf(error)).catch(() => {});
-        await setTimeout(REOPEN_INTERVAL_MS);
-      }
+    } catch (error) {
+      await this.worker.device(serial, "failToOpen", failureOf(error)).catch(() => {});
+      throw error;
     }
   }
 
@@ -240,12 +252,27 @@ export function notFound(id: string): DeviceError {
   return new DeviceError("DEVICE_NOT_FOUND", `No device is attached as ${JSON.stringify(id)}.`);
 }
 
-/** The record once its pending snapshot has ended. */
-function sealed(record: DeviceRecord, madeLayer: boolean): DeviceRecord {
-  const { snapshot, lowers } = record;
+/** The record once its pending snapshot has ended: with no layer if `mark` is undefined, and an unknown one if null. */
+function sealed(record: DeviceRecord, mark: string | null | undefined): DeviceRecord {
+  const { snapshot, lowers, marks } = record;
   if (snapshot === undefined) return record;
-  const added: LayerLocation[] = madeLayer ? [{ type: "file", path: snapshot.path }] : [];
-  return { ...record, lowers: [...lowers, ...added], snapshot: { ...snapshot, empty: !madeLayer } };
+  if (mark === undefined) return { ...record, snapshot: { ...snapshot, empty: true } };
+  const layer: LayerLocation = { type: "file", path: snapshot.path };
+  return {
+    ...record,
+    lowers: [...lowers, layer],
+    marks: marks && [...marks, mark],
+    snapshot: { ...snapshot, empty: false },
+  };
+}
+
+function checkMarks({ lowers, marks }: DeviceRecord, stack: HeldStack): void {
+  const replaced = lowers.find((_, index) => (marks?.[index] ?? stack.marks[index]) !== stack.marks[index]);
+  if (replaced === undefined) return;
+  throw new DeviceError(
+    "DEVICE_NOT_FOUND",
+    `${layerIdentity(replaced)} is not the layer that was attached. Put that back.`,
+  );
 }
 
 function findRun(lowers: readonly LayerLocation[], run: readonly LayerLocation[]): number {

@@ -1,10 +1,11 @@
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import type { Attachment, AttachRequest, DeviceStatistics, FrontEnd } from "../devices.ts";
 import { DeviceError } from "../errors.ts";
 import { DEVICES_MAX } from "../limits.ts";
 import { blockDevicePath } from "../ublk/device.ts";
 import type { HeldStack } from "./catalog.ts";
 import { Device, type DeviceContext, notFound } from "./device.ts";
+import { refuseNesting } from "./nesting.ts";
 import type { AttachmentRecord } from "./records.ts";
 import type { Endpoint } from "./worker/front-ends.ts";
 import type { DeviceWorker } from "./workers.ts";
@@ -124,6 +125,8 @@ export class Fleet {
     if (this.#entries.size + this.#attaching.size >= ATTACHMENTS_MAX) {
       throw new DeviceError("DEVICE_LIMIT", `A daemon has at most ${ATTACHMENTS_MAX} attachments. Detach one.`);
     }
+    const files = request.lowers.flatMap((layer) => (layer.type === "file" ? [dirname(layer.path)] : []));
+    refuseNesting([...new Set(request.upper ? [request.upper, ...files] : files)], (path) => this.#serves(path));
     const frontEnd = this.#chooseFrontEnd(request);
     // A shared device may lose its last attachment while this one waits its turn.
     for (;;) {
@@ -132,6 +135,10 @@ export class Fleet {
       this.#entries.set(id, { device, detached: new AbortController() });
       return device.describe(id);
     }
+  }
+
+  #serves(path: string): boolean {
+    return this.#entries.values().some(({ device }) => device.record.path === path);
   }
 
   #chooseFrontEnd({ kind, frontEnd }: AttachRequest): FrontEnd {
@@ -144,7 +151,13 @@ export class Fleet {
   async #obtain(id: string, request: AttachRequest, frontEnd: FrontEnd): Promise<Device> {
     const stack = await this.#options.catalog.hold(request.lowers);
     if (request.upper !== undefined) return this.#create(id, request, frontEnd, stack);
-    const sharingKey = [request.kind, frontEnd, request.size ?? stack.size, stack.spec.key].join(" ");
+    const sharingKey = [
+      request.kind,
+      frontEnd,
+      request.patient === true,
+      request.size ?? stack.size,
+      stack.spec.key,
+    ].join(" ");
     const existing = this.#shared.get(sharingKey);
     if (existing) {
       stack[Symbol.dispose]();
@@ -160,7 +173,7 @@ export class Fleet {
 
   async #create(
     id: string,
-    { kind, lowers, upper, size, label, trace = false }: AttachRequest,
+    { kind, lowers, upper, size, label, patient, trace = false }: AttachRequest,
     frontEnd: FrontEnd,
     stack: HeldStack,
     sharingKey?: string,
@@ -178,7 +191,7 @@ export class Fleet {
     }
     const endpoint: Endpoint =
       frontEnd === "fuse" ? { frontEnd, fd: mounts.mount(file, { kind, upper }) } : { frontEnd };
-    const exposed = await worker.host("attach", { serial, kind, upper, size }, stack.spec, endpoint, trace);
+    const exposed = await worker.host("attach", { serial, kind, upper, size, patient }, stack.spec, endpoint, trace);
     undo.defer(async () => void (await worker.host("detach", serial, true)));
     const path = exposed.ublkId === undefined ? file : blockDevicePath(exposed.ublkId);
     const record = {
@@ -188,7 +201,9 @@ export class Fleet {
       frontEnd,
       path,
       lowers,
+      marks: stack.marks,
       upper,
+      patient,
       sharingKey,
       ...exposed,
     };

@@ -1,5 +1,6 @@
 import type { ChunkCache } from "@varve/overlaybd/remote";
 import { PROTOCOL_VERSION } from "../control/protocol.ts";
+import { RELEASE } from "../control/release.ts";
 import type { Settings } from "../control/settings.ts";
 import type { FrontEnd, WarmRequest } from "../devices.ts";
 import { DeviceError } from "../errors.ts";
@@ -47,7 +48,7 @@ export function createHandlers({ fleet, catalog, cache, settings, frontEnds, exi
     }
   };
   return {
-    hello: () => ({ pid: process.pid, version: PROTOCOL_VERSION, cacheBytes, workers }),
+    hello: () => ({ pid: process.pid, version: PROTOCOL_VERSION, release: RELEASE, cacheBytes, workers }),
     exit,
     shutdown,
     attach: (request) => fleet.attach(request),

@@ -27,7 +27,10 @@ export interface DeviceRecord {
   readonly ublkId?: number;
   readonly size: number;
   readonly lowers: readonly LayerLocation[];
+  /** The `markOf` each lower, where it is known. */
+  readonly marks?: readonly (string | null)[];
   readonly upper?: string;
+  readonly patient?: boolean;
   /** Equal for read-only stacks that may share a device. */
   readonly sharingKey?: string;
   /** The last snapshot. Without `empty`, it may or may not have happened. */

@@ -37,6 +37,7 @@ const schemas: { [M in Method]: z.ZodType<Params<M>> } = {
       frontEnd: z.enum(["ublk", "fuse"]).optional(),
       label: z.string().max(LABEL_LENGTH_MAX).optional(),
       trace: z.boolean().optional(),
+      patient: z.boolean().optional(),
     })
     .refine(({ kind, upper }) => kind === "disk" || upper === undefined, "memory is read-only, so it takes no upper"),
   detach: identified,

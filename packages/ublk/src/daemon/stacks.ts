@@ -10,6 +10,11 @@ export interface StackSpec {
   readonly shared?: SharedStack;
 }
 
+/** Tells a layer from another that has taken its path. Unlike an inode or a time, it is the same for a copy. */
+export function markOf({ uuid, blobSize }: Layer): string {
+  return `${uuid} ${blobSize}`;
+}
+
 interface Opener {
   open(location: LayerLocation): Promise<ByteSource>;
 }

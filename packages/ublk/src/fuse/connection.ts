@@ -44,11 +44,18 @@ export class FuseConnection {
     this.#target = target;
     this.#journal = journal;
     this.#file = new FuseFile(kind, target, journal, serial, opens);
+    const changes: Promise<void>[] = [];
     for (const slot of requests.values()) {
-      if (this.#serveAtOnce(journal.request(slot))) journal.release(slot);
-      else this.#serveParked(slot);
+      const request = journal.request(slot);
+      if (this.#serveAtOnce(request)) journal.release(slot);
+      else if (request.opcode === Opcode.read) this.#serveParked(slot);
+      else changes.push(this.#serveParked(slot));
     }
-    this.#adjustWatch();
+    // A replayed write may have been answered already, so it must land before any newer one.
+    Promise.all(changes).then(() => {
+      if (this.#state === "replaying") this.#state = "serving";
+      this.#adjustWatch();
+    });
   }
 
   get inUse(): boolean {
@@ -66,8 +73,6 @@ export class FuseConnection {
   }
 
   #adjustWatch(): void {
-    // A replayed write may have been answered already, so it must land before any newer one.
-    if (this.#state === "replaying" && this.#parked.size === 0) this.#state = "serving";
     if (this.#state === "serving" && this.#journal.admits(this.#parked.size)) {
       this.#watch ??= new ReadableWatch(this.#fd, () => this.#serveTurn());
     } else {
@@ -124,12 +129,13 @@ export class FuseConnection {
     }
   }
 
-  #serveParked(slot: number): void {
+  #serveParked(slot: number): Promise<void> {
     const served = this.#serveSlowly(this.#journal.request(slot), slot).then(() => {
       this.#parked.delete(served);
       this.#adjustWatch();
     });
     this.#parked.add(served);
+    return served;
   }
 
   async #serveSlowly(request: Request, slot: number): Promise<void> {

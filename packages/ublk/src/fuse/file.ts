@@ -17,6 +17,9 @@ import {
 
 const { ENFILE, ENODATA, ENOSYS, EPERM, ERANGE } = constants.errno;
 
+/** An entry among the opens, so that the next daemon knows too. No file has this handle. */
+const CACHE_SUSPECT = -1;
+
 /** A reply's body, or a status alone. */
 export type Answer = Uint8Array | number;
 
@@ -27,7 +30,6 @@ export class FuseFile {
   readonly #journal: Journal;
   readonly #serial: number;
   readonly #opens: Map<number, number>;
-  #cacheSuspect = false;
 
   constructor(kind: DeviceKind, target: CheckedTarget, journal: Journal, serial: number, opens: Map<number, number>) {
     this.#kind = kind;
@@ -39,12 +41,12 @@ export class FuseFile {
 
   /** Open descriptors and mappings, through any mount. */
   get inUse(): boolean {
-    return this.#opens.size > 0;
+    return this.#opens.size > (this.#opens.has(CACHE_SUSPECT) ? 1 : 0);
   }
 
   /** Says that the page cache may differ from the target. The next open then empties it. */
   distrustCache(): void {
-    this.#cacheSuspect = true;
+    this.#note(CACHE_SUSPECT);
   }
 
   forgetOpens(): void {
@@ -79,13 +81,18 @@ export class FuseFile {
     return attributesReply(this.#target.size, this.#target.readOnly ? 0o400 : 0o600);
   }
 
-  #open(handle: number): Answer {
+  /** Gives false if the journal has no room. */
+  #note(handle: number): boolean {
     const entry = this.#opens.get(handle) ?? this.#journal.addOpen(this.#serial, handle);
-    if (entry === undefined) return ENFILE;
-    this.#opens.set(handle, entry);
+    if (entry !== undefined) this.#opens.set(handle, entry);
+    return entry !== undefined;
+  }
+
+  #open(handle: number): Answer {
+    if (!this.#note(handle)) return ENFILE;
     const diskFlags = OpenFlag.directIo | OpenFlag.parallelDirectWrites;
-    const memoryFlags = this.#cacheSuspect ? 0 : OpenFlag.keepCache;
-    this.#cacheSuspect = false;
+    const memoryFlags = this.#opens.has(CACHE_SUSPECT) ? 0 : OpenFlag.keepCache;
+    this.#release(CACHE_SUSPECT);
     return openReply(handle, OpenFlag.noFlush | (this.#kind === "disk" ? diskFlags : memoryFlags));
   }
 

@@ -1,10 +1,9 @@
 import { constants } from "node:os";
-import { codeOf } from "../errors.ts";
+import { causeCodes } from "../errors.ts";
 import { REQUEST_BYTES_MAX, SECTOR_BYTES } from "../limits.ts";
 import type { BlockTarget } from "../target.ts";
 
 const { EINVAL, EIO, ENOSPC, EROFS } = constants.errno;
-const CAUSES_MAX = 8;
 
 export interface Counters {
   reads: number;
@@ -23,11 +22,7 @@ export type Status = number;
 type Patch = (sector: Uint8Array, offset: number, start: number, end: number) => void;
 
 function statusOf(error: unknown): Status {
-  for (let depth = 0, cause = error; depth < CAUSES_MAX && cause instanceof Error; depth++, cause = cause.cause) {
-    const code = codeOf(cause);
-    if (code === "ENOSPC" || code === "EDQUOT") return ENOSPC;
-  }
-  return EIO;
+  return causeCodes(error).some((code) => code === "ENOSPC" || code === "EDQUOT") ? ENOSPC : EIO;
 }
 
 function isAligned(position: number, length: number): boolean {

@@ -42,17 +42,20 @@ async function deleteDevice(driver: UblkDriver, id: number): Promise<void> {
   try {
     await driver.control("deleteAsync", id);
   } catch (error) {
-    // Linux 6.8 has only the command that waits. Node names that errno ENOTSUP.
-    if (codeOf(error) === "ENOTSUP") driver.control("delete", id).catch(() => {});
-    else if (codeOf(error) !== "ENODEV") throw error;
+    // Before Linux 6.11 only the command that waits works, and the other fails with more than one errno.
+    if (codeOf(error) !== "ENODEV") driver.control("delete", id).catch(() => {});
   }
+}
+
+export async function deleteIfOwned(driver: UblkDriver, owner: bigint, id: number): Promise<void> {
+  if ((await readInfo(driver, id))?.owner === owner) await deleteDevice(driver, id);
 }
 
 /** Deletes an owner's devices, except those to keep. */
 export async function deleteStrays(driver: UblkDriver, owner: bigint, keep: readonly number[]): Promise<void> {
   for (const name of await readdir("/sys/class/ublk-char")) {
     const id = Number(name.slice("ublkc".length));
-    if (!keep.includes(id) && (await readInfo(driver, id))?.owner === owner) await deleteDevice(driver, id);
+    if (!keep.includes(id)) await deleteIfOwned(driver, owner, id);
   }
 }
 

@@ -86,6 +86,8 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     await assert.rejects(writeAt(first.path, 0, Buffer.alloc(512)), { code: /EROFS|EPERM/ });
     await assert.rejects(rig.daemon.snapshot(first.id, { path: rig.path("snapshot") }), { code: "DEVICE_READ_ONLY" });
     await assert.rejects(rig.daemon.grow(first.id, 2 * MiB), { code: "DEVICE_READ_ONLY" });
+    const replacement = { run: request.lowers, merged: request.lowers[0] };
+    await assert.rejects(rig.daemon.replaceLowers(first.id, replacement), { code: "DEVICE_READ_ONLY" });
     await rig.daemon.detach(first.id);
     assert.equal(digest(await readAt(second.path, 0, MiB)), digest(bytes));
     await rig.daemon.detach(second.id);
@@ -105,6 +107,11 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
       await using _keepsTheCache = await open(disk.path, "r");
       assert.equal(digest(await readAt(disk.path, 0, MiB, 0)), digest(Buffer.alloc(MiB)));
       await writeAt(disk.path, 0, noise(`secret ${user}`, MiB), 0);
+      // Memory is what keeps its page cache from one open to the next.
+      const bytes = noise(`memory ${user}`, 64 * KiB);
+      const lowers = [await rig.layer(bytes.length, [0, bytes])];
+      await using memory = await rig.attach({ kind: "memory", lowers, upper: undefined });
+      assert.equal(digest(await readAt(memory.path, 0, bytes.length, 0)), digest(bytes));
     }
   });
 
@@ -228,6 +235,22 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     assert.equal(digest(await waiting), digest(bytes.subarray(4 * MiB, 4 * MiB + 64 * KiB)));
   });
 
+  test("detaching a patient device ends its stalled reads, so that their process can go", async () => {
+    await using registry = new StallingRegistry();
+    const layer = await rig.layer(8 * MiB, [0, noise("patient", 8 * MiB)]);
+    const disk = await rig.attach({ lowers: [await registry.serve(layer.path)], patient: true });
+    registry.stall();
+    const ended = assert.rejects(readAt(disk.path, 4 * MiB, 512), { code: "EIO" });
+    await until(() => registry.heldRequests > 0);
+    await until(() =>
+      rig.daemon.detach(disk.id).then(
+        () => true,
+        (error) => error.code !== "DEVICE_BUSY" && Promise.reject(error),
+      ),
+    );
+    await ended;
+  });
+
   test("fio verifies its writes across snapshots, a kill and an upgrade", async () => {
     await using disk = await rig.attach({ size: 16 * MiB });
     const stopFile = rig.path("stop");
@@ -285,6 +308,7 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
       await rig.daemon.snapshot(first.id, { path: rig.path("snapshot") });
       await Promise.all([write(files.slice(20)), rig.killDaemon()]);
       await assert.rejects(rig.daemon.detach(first.id), { code: "DEVICE_BUSY" });
+      await assert.rejects(rig.attach({ size: MiB, upper: join(directory, "upper") }), /which this daemon serves/);
       await rm(join(directory, "0"), { recursive: true });
       await run("fstrim", directory);
     }

@@ -78,6 +78,25 @@ export function libraryContract({ test }: Runner, frontEnd: FrontEnd): void {
     assert.equal(JSON.parse((await fio).replace(/^[^{]*/, "")).jobs[0].read.io_bytes, 4 * MiB);
   });
 
+  test("a flood is served in turns, between which the thread is free for other devices", async () => {
+    let served = 0;
+    const tryRead = (_position: number, length: number): boolean => {
+      served += length;
+      // Slower than fio, so that the queue never empties by itself.
+      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 2);
+      return true;
+    };
+    await using device = await serveDevice({ size: 192 * MiB, read() {}, tryRead }, { frontEnd });
+    let longestTurn = 0;
+    using _ticker = setInterval(() => {
+      longestTurn = Math.max(longestTurn, served);
+      served = 0;
+    }, 1);
+    const job = ["--name=flood", "--rw=read", "--bs=1m", "--iodepth=32", "--ioengine=libaio", "--direct=1"];
+    await run("fio", ...job, "--thread", "--readonly", `--filename=${device.path}`);
+    assert.ok(longestTurn > 0 && longestTurn <= 80 * MiB, `${longestTurn} bytes in one turn`);
+  });
+
   test("disposal removes a device that is in use, and its user gets errors", async () => {
     const device = await serveDevice(new RamDisk(MiB), { frontEnd });
     const file = await open(device.path, constants.O_RDWR | constants.O_DIRECT);

@@ -4,7 +4,7 @@ import { FuseConnection } from "../../fuse/connection.ts";
 import { Journal } from "../../fuse/journal.ts";
 import { Arena } from "../../serving/arena.ts";
 import type { CheckedTarget } from "../../serving/checked-target.ts";
-import { deleteStrays, UblkDevice } from "../../ublk/device.ts";
+import { deleteIfOwned, deleteStrays, UblkDevice } from "../../ublk/device.ts";
 import { UblkDriver } from "../../ublk/driver.ts";
 import { WarmPool } from "../../ublk/pool.ts";
 
@@ -41,6 +41,11 @@ export class FrontEnds {
     const { driver, pool } = await this.#openUblk();
     await deleteStrays(driver, this.#owner, recorded);
     if (recorded.length === 0) await pool.prove();
+  }
+
+  async deleteUnrecovered(id: number): Promise<void> {
+    const ublk = await this.#openUblk().catch(() => undefined);
+    if (ublk) await deleteIfOwned(ublk.driver, this.#owner, id);
   }
 
   async fillPool(): Promise<void> {

@@ -55,7 +55,7 @@ export class Host {
 
   /** Serves a dead daemon's device. Its requests wait until it is opened. */
   resume(spec: DeviceSpec, endpoint: Endpoint): Promise<Shape> {
-    return this.#add(spec).expose(endpoint);
+    return (this.#devices.get(spec.serial) ?? this.#add(spec)).expose(endpoint);
   }
 
   /** Without `force`, a device in use stays, and this says who uses it. */

@@ -4,7 +4,7 @@ import type { DeviceKind, DeviceStatistics } from "../../devices.ts";
 import { DeviceError, messageOf } from "../../errors.ts";
 import { CheckedTarget } from "../../serving/checked-target.ts";
 import type { Lease } from "../leases.ts";
-import type { StackSpec, Stacks } from "../stacks.ts";
+import { markOf, type StackSpec, type Stacks } from "../stacks.ts";
 import type { Endpoint, Exposure, FrontEnds } from "./front-ends.ts";
 import { Volume } from "./volume.ts";
 
@@ -18,6 +18,9 @@ export interface DeviceSpec {
   /** By default the stack's own. */
   readonly size?: number;
   readonly upper?: string;
+  readonly patient?: boolean;
+  /** Of a dead daemon's ublk device. */
+  readonly ublkId?: number;
 }
 
 /** What the kernel shows of a device. A ublk device that had to be made anew may have another number. */
@@ -37,6 +40,7 @@ export class ServedDevice {
   #stack: Lease<Stack> | undefined;
   #exposure: Exposure | undefined;
   #lastError: string | undefined;
+  #closed = false;
   #loggedAt = Number.NEGATIVE_INFINITY;
 
   constructor(spec: DeviceSpec, stacks: Stacks, frontEnds: FrontEnds, logError: (message: string) => void) {
@@ -45,7 +49,7 @@ export class ServedDevice {
     this.#stacks = stacks;
     this.#frontEnds = frontEnds;
     this.#logError = logError;
-    this.#volume = new Volume(spec.size ?? 0, onError);
+    this.#volume = new Volume(spec.size ?? 0, spec.patient === true, onError);
     this.#target = new CheckedTarget(this.#volume, onError, spec.upper === undefined);
   }
 
@@ -53,7 +57,8 @@ export class ServedDevice {
     using undo = new DisposableStack();
     const lease = undo.use(await this.#stacks.acquire(stack));
     const { upper, size } = this.#spec;
-    this.#volume.open(await Disk.open({ lowers: lease.value, upper, size }));
+    await this.#volume.open(await Disk.open({ lowers: lease.value, upper, size }));
+    if (this.#closed) return;
     this.#stack = lease;
     undo.move();
   }
@@ -64,7 +69,7 @@ export class ServedDevice {
   }
 
   async expose(endpoint: Endpoint): Promise<Shape> {
-    this.#exposure = await this.#frontEnds.expose(this.#spec.serial, this.#spec.kind, endpoint, this.#target);
+    this.#exposure ??= await this.#frontEnds.expose(this.#spec.serial, this.#spec.kind, endpoint, this.#target);
     return this.shape();
   }
 
@@ -72,6 +77,7 @@ export class ServedDevice {
     let user = await this.#exposure?.findUser();
     for (const delayMs of LINGER_RETRIES_MS) {
       if (user === undefined) break;
+      if (this.#spec.patient) this.#volume.endStalledRequests();
       await setTimeout(delayMs);
       user = await this.#exposure?.findUser();
     }
@@ -79,16 +85,20 @@ export class ServedDevice {
   }
 
   async close(): Promise<void> {
+    const { ublkId } = this.#spec;
+    this.#closed = true;
     this.#volume.abandon();
-    await this.#exposure?.remove();
+    if (this.#exposure) await this.#exposure.remove();
+    else if (ublkId !== undefined) await this.#frontEnds.deleteUnrecovered(ublkId);
     using _ = this.#stack;
     // The device is gone either way, and its writes are where a crash would have left them.
     await this.#volume.close().catch((error) => this.#noteError(error));
   }
 
-  /** Gives false if there was nothing to seal. */
-  async snapshot(path: string): Promise<boolean> {
-    return (await (await this.#volume.disk).snapshot(path)) !== undefined;
+  /** Gives the new layer's mark, or nothing if there was nothing to seal. */
+  async snapshot(path: string): Promise<string | undefined> {
+    const layer = await (await this.#volume.disk).snapshot(path);
+    return layer && markOf(layer);
   }
 
   async flush(): Promise<void> {

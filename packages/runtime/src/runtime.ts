@@ -4,6 +4,7 @@ import { BlockDaemon } from "@varve/ublk";
 import pLimit from "p-limit";
 import { type Logger, pino } from "pino";
 import { Background } from "./async/background.ts";
+import { within } from "./async/settle.ts";
 import { codeOf, messageOf, RuntimeError } from "./errors.ts";
 import { lazyBootFiles } from "./host/boot-files.ts";
 import { defaultCacheDirectory } from "./host/cache.ts";
@@ -28,6 +29,8 @@ import { Templates } from "./snapshots/templates.ts";
 import { openStore } from "./store/store.ts";
 import { Qemu } from "./vmm/qemu.ts";
 
+/** A start does not wait out an outage. */
+const CONNECT_MS = 3000;
 const DEFAULT_POOL_SIZE = 2;
 const DEFAULT_POOL_MEMORY_SHARE = 0.05;
 
@@ -148,6 +151,7 @@ export class Runtime implements AsyncDisposable {
     // The repository's form has checksums, and beside it the capture's own files only take room.
     const own = new Set(blobsOf(content));
     if (!host.store.repository.objects.offNode) await host.store.sweeper.evict((id) => own.has(id));
+    await within(CONNECT_MS, host.prefetcher.connect(), () => new Error()).catch(() => {});
     pools.open();
   }
 

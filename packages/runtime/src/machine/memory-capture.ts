@@ -4,12 +4,21 @@ import { allOrFirstFailure } from "../async/settle.ts";
 import type { MemoryRegion } from "../vmm/vmm.ts";
 import { addRange, PAGE_BYTES, type Range } from "./page-map.ts";
 
-/** Small enough to stay in the CPU's cache between its copy and its write. */
-const BATCH_BYTES = 2 ** 20;
+/** Each batch costs two trips to the thread pool, and each byte of a buffer a share of a page fault. */
+const BATCHES = 16;
+const BATCH_BYTES_MIN = 2 ** 19;
+const BATCH_BYTES_MAX = 2 ** 23;
 
-function* inBatches(ranges: readonly Range[]): Generator<Range[]> {
+function batchBytesFor(ranges: readonly Range[]): number {
+  const pages = Math.ceil(totalBytes(ranges) / BATCHES / PAGE_BYTES);
+  return Math.min(BATCH_BYTES_MAX, Math.max(BATCH_BYTES_MIN, pages * PAGE_BYTES));
+}
+
+const totalBytes = (ranges: readonly Range[]): number => ranges.reduce((sum, [, length]) => sum + length, 0);
+
+function* inBatches(ranges: readonly Range[], batchBytes: number): Generator<Range[]> {
   let batch: Range[] = [];
-  let room = BATCH_BYTES;
+  let room = batchBytes;
   for (let [offset, length] of ranges) {
     while (length > 0) {
       const taken = Math.min(length, room);
@@ -20,7 +29,7 @@ function* inBatches(ranges: readonly Range[]): Generator<Range[]> {
       if (room > 0) continue;
       yield batch;
       batch = [];
-      room = BATCH_BYTES;
+      room = batchBytes;
     }
   }
   if (batch.length > 0) yield batch;
@@ -65,8 +74,9 @@ export async function captureMemory(
     digest: false,
     sync: false,
   });
-  let [pages, spare] = [alignedBuffer(BATCH_BYTES), alignedBuffer(BATCH_BYTES)];
-  const scratch = alignedBuffer(earlier ? BATCH_BYTES : 0);
+  const batchBytes = batchBytesFor(written);
+  let [pages, spare] = [alignedBuffer(batchBytes), alignedBuffer(batchBytes)];
+  const scratch = alignedBuffer(earlier ? batchBytes : 0);
 
   const copy = async (batch: Range[] | undefined, into: Buffer): Promise<Range[]> => {
     if (!batch) return [];
@@ -75,12 +85,12 @@ export async function captureMemory(
     return earlier ? keepChanged(batch, into, earlier, scratch) : batch;
   };
   const store = async (ranges: Range[], from: Buffer): Promise<void> => {
-    const bytes = ranges.reduce((sum, [, length]) => sum + length, 0);
+    const bytes = totalBytes(ranges);
     if (bytes > 0) await writer.writeMany(Float64Array.from(ranges.flat()), from.subarray(0, bytes));
   };
   // One batch is copied out of the VM while the one before it is written.
   let ready: Range[] = [];
-  for (const batch of [...inBatches(written), undefined]) {
+  for (const batch of [...inBatches(written, batchBytes), undefined]) {
     [ready] = await allOrFirstFailure([copy(batch, spare), store(ready, pages)]);
     [pages, spare] = [spare, pages];
   }

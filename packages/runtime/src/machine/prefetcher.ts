@@ -1,7 +1,9 @@
 import type { Attachment, BlockDaemon } from "@varve/ublk";
 import type { Background } from "../async/background.ts";
 import { blobsOf, type Content } from "../model.ts";
+import { keys } from "../repository/documents.ts";
 import type { Store } from "../store/store.ts";
+import { sha256 } from "../store/transfers.ts";
 import type { Range } from "./page-map.ts";
 import { loadTrace } from "./traces.ts";
 
@@ -16,6 +18,14 @@ export class Prefetcher {
     this.#store = store;
     this.#daemon = daemon;
     this.#background = background;
+  }
+
+  /** Has the daemon read one small object of a remote repository, so that no start pays for loading its client. */
+  async connect(): Promise<void> {
+    const { objects } = this.#store.repository;
+    const header = (await objects.get(keys.header)) ?? Buffer.alloc(0);
+    const location = objects.locate(keys.header, { digest: sha256(header), size: header.length });
+    if (location.type !== "file") await this.#background.abandonable(this.#daemon.warm({ lowers: [location] }));
   }
 
   /** Brings what a start needs of remote layers into the disk cache. Starts of one snapshot share the work. */

@@ -18,7 +18,7 @@ export interface HashedFile {
   readonly size: number;
 }
 
-const sha256 = (bytes: Uint8Array): string => `sha256:${createHash("sha256").update(bytes).digest("hex")}`;
+export const sha256 = (bytes: Uint8Array): string => `sha256:${createHash("sha256").update(bytes).digest("hex")}`;
 
 interface Parts {
   readonly database: Database;

@@ -56,6 +56,8 @@ function machineArguments(shape: VmShape, cpu: HostCpu, memoryBackend: string): 
 
 function kernelCommandLine(cpu: HostCpu): string {
   const options = ["console=ttyS0", "quiet", "panic=-1", "reboot=t", "pci=off", "transparent_hugepage=never"];
+  // Freezing the disk for a snapshot waits out three grace periods.
+  options.push("rcupdate.rcu_expedited=1");
   if (cpu.accelerator === "tcg") {
     // Timing one emulated clock against another fails on a busy host, and the boot then hangs.
     if (cpu.tscKHz) options.push(`tsc_early_khz=${cpu.tscKHz}`);

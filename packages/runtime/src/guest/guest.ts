@@ -77,8 +77,8 @@ export class Guest {
       const guest = new Guest(channel, options);
       // These fail only with the connection, which `closed` reports. The clock is set before any later request runs.
       if (performance.now() - sentAt > CLOCK_SLACK_MS) guest.setClock().catch(() => {});
-      // An earlier host may have died while it had the disk frozen.
-      guest.thawDisk().catch(() => {});
+      // An earlier host may have died while it had the disk frozen. No snapshot is taken in that state.
+      if (!options.reseed) guest.thawDisk().catch(() => {});
       return guest;
     } catch (error) {
       abort();

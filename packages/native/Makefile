@@ -1,8 +1,9 @@
 # Builds every c/*.c into one addon. `make BUILD=DIR SANITIZE=1` builds a copy for fuzzing.
+# Warnings are errors only with WERROR=-Werror, so that a newer compiler cannot break a user's install.
 BUILD ?= build
 NODE_API := $(shell node -p "require('node-api-headers').include_dir")
 CFLAGS ?= -O2 -g
-override CFLAGS += -std=gnu11 -fPIC -fvisibility=hidden -Wall -Wextra -Werror -D_GNU_SOURCE -DNAPI_VERSION=9
+override CFLAGS += -std=gnu11 -fPIC -fvisibility=hidden -Wall -Wextra $(WERROR) -D_GNU_SOURCE -DNAPI_VERSION=9
 ifdef SANITIZE
 override CFLAGS += -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 endif

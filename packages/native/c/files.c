@@ -20,49 +20,13 @@ EXPORT(fileSeek, 3) {
   return give_result(call, lseek(fd, position, whence));
 }
 
-typedef struct {
-  int fd, flags;
-  int64_t position, length;
-} FileRange;
-
-static FileRange take_file_range(Call *call) {
-  FileRange range;
-  range.fd = take_descriptor(call);
-  range.flags = (int)take_integer(call, 0, INT32_MAX);
-  range.position = take_size(call);
-  range.length = take_size(call);
-  return range;
-}
-
-static int64_t allocate(void *input) {
-  FileRange *range = input;
-  return TEMP_FAILURE_RETRY(fallocate(range->fd, range->flags, range->position, range->length)) == 0 ? 0 : -errno;
-}
-
-static int64_t sync_range(void *input) {
-  FileRange *range = input;
-  return sync_file_range(range->fd, range->position, range->length, (unsigned)range->flags) == 0 ? 0 : -errno;
-}
-
 EXPORT(fileAllocate, 4) {
-  FileRange range = take_file_range(call);
-  return call->failed ? NULL : give_number(call, (double)allocate(&range));
-}
-
-EXPORT(fileAllocateLater, 4) {
-  FileRange range = take_file_range(call);
-  return call->failed ? NULL : give_promise(call, allocate, &range, sizeof range);
-}
-
-EXPORT(fileSyncRange, 4) {
-  FileRange range = take_file_range(call);
-  return call->failed ? NULL : give_promise(call, sync_range, &range, sizeof range);
-}
-
-EXPORT(fileAdvise, 4) {
-  FileRange range = take_file_range(call);
+  int fd = take_descriptor(call);
+  int mode = (int)take_integer(call, 0, INT32_MAX);
+  int64_t position = take_size(call);
+  int64_t length = take_size(call);
   if (call->failed) return NULL;
-  return give_number(call, -posix_fadvise(range.fd, range.position, range.length, range.flags));
+  return give_result(call, TEMP_FAILURE_RETRY(fallocate(fd, mode, position, length)));
 }
 
 EXPORT(fileClose, 1) {

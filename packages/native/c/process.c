@@ -66,11 +66,6 @@ static MemoryRead take_memory_read(Call *call) {
   return read;
 }
 
-EXPORT(processReadMemory, 3) {
-  MemoryRead read = take_memory_read(call);
-  return call->failed ? NULL : give_number(call, (double)read_memory(&read));
-}
-
 EXPORT(processReadMemoryLater, 3) {
   MemoryRead read = take_memory_read(call);
   return call->failed ? NULL : give_promise(call, read_memory, &read, sizeof read);

@@ -7,9 +7,6 @@ const native = addon as {
   fileLock(fd: number, operation: number): number;
   fileSeek(fd: number, position: number, whence: number): number;
   fileAllocate(fd: number, mode: number, position: number, length: number): number;
-  fileAllocateLater(fd: number, mode: number, position: number, length: number): Promise<number>;
-  fileSyncRange(fd: number, flags: number, position: number, length: number): Promise<number>;
-  fileAdvise(fd: number, advice: number, position: number, length: number): number;
 };
 
 const LOCK_OPERATIONS = { shared: 1, exclusive: 2 } as const;
@@ -18,9 +15,6 @@ const SEEK_DATA = 3;
 const SEEK_HOLE = 4;
 const KEEP_SIZE = 1;
 const PUNCH_HOLE_AND_KEEP_SIZE = 3;
-const SYNC_FILE_RANGE_WRITE = 2;
-const SYNC_FILE_RANGE_WRITE_AND_WAIT = 7;
-const POSIX_FADV_DONTNEED = 4;
 
 export type LockMode = keyof typeof LOCK_OPERATIONS;
 
@@ -61,22 +55,6 @@ export function reserveSync(fd: number, position: number, length: number): void 
 /** Frees a range's disk space. It then reads as zeros, and the file keeps its length. */
 export function punchHoleSync(fd: number, position: number, length: number): void {
   checked(native.fileAllocate(fd, PUNCH_HOLE_AND_KEEP_SIZE, position, length), "fallocate");
-}
-
-/** `punchHoleSync` on the thread pool. */
-export async function punchHole(fd: number, position: number, length: number): Promise<void> {
-  checked(await native.fileAllocateLater(fd, PUNCH_HOLE_AND_KEEP_SIZE, position, length), "fallocate");
-}
-
-/** Starts writeback of a range (to the end, if `length` is 0) and optionally waits. It makes nothing durable. */
-export async function syncFileRange(fd: number, position: number, length: number, wait = false): Promise<void> {
-  const flags = wait ? SYNC_FILE_RANGE_WRITE_AND_WAIT : SYNC_FILE_RANGE_WRITE;
-  checked(await native.fileSyncRange(fd, flags, position, length), "sync_file_range");
-}
-
-/** Drops a range's clean pages (to the end, if `length` is 0) from the page cache. */
-export function dropCache(fd: number, position = 0, length = 0): void {
-  checked(native.fileAdvise(fd, POSIX_FADV_DONTNEED, position, length), "posix_fadvise");
 }
 
 /** Closes a descriptor that `node:fs` did not open on this thread. In a worker, `closeSync` would print a warning. */

@@ -15,20 +15,17 @@ export {
   allocateSync,
   closeDescriptor,
   dataExtents,
-  dropCache,
   type LockMode,
   lock,
-  punchHole,
   punchHoleSync,
   reserveSync,
-  syncFileRange,
   tryLock,
 } from "./files.ts";
 export { MappedWriter } from "./mapped-writes.ts";
 export { createMemoryFile, Mapping } from "./mappings.ts";
 export { KEEPER_PROGRAM, PacketSocket } from "./packets.ts";
 export { type PageRun, scanPages } from "./pages.ts";
-export { ProcessHandle, readProcessMemory, readProcessMemorySync } from "./process.ts";
+export { ProcessHandle, readProcessMemory } from "./process.ts";
 export { readAt } from "./reads.ts";
 export { hasUnreadOutput } from "./sockets.ts";
 export { readCached, writeFully } from "./transfers.ts";

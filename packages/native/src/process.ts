@@ -6,7 +6,6 @@ import { ReadableWatch } from "./watch.ts";
 const native = addon as {
   processOpen(pid: number): number;
   processSignal(fd: number, signal: number): number;
-  processReadMemory(pid: number, ranges: Float64Array, target: Uint8Array): number;
   processReadMemoryLater(pid: number, ranges: Float64Array, target: Uint8Array): Promise<number>;
 };
 
@@ -62,13 +61,8 @@ export class ProcessHandle implements Disposable {
 /**
  * Copies any number of ranges of a process's memory, end to end, into `target`, and gives their total length. `ranges`
  * holds pairs of an address and a length. It copies all or throws: `EFAULT` for an unmapped address, `EOVERFLOW` if
- * `target` is too short.
+ * `target` is too short. It runs on the thread pool, so leave both arrays alone until it settles.
  */
-export function readProcessMemorySync(pid: number, ranges: Float64Array, target: Uint8Array): number {
-  return checked(native.processReadMemory(pid, ranges, target), "process_vm_readv");
-}
-
-/** `readProcessMemorySync` on the thread pool. Leave both arrays alone until it settles. */
 export async function readProcessMemory(pid: number, ranges: Float64Array, target: Uint8Array): Promise<number> {
   return checked(await native.processReadMemoryLater(pid, ranges, target), "process_vm_readv");
 }

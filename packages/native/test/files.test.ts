@@ -18,15 +18,12 @@ import { expect, onTestFinished, test } from "vitest";
 import {
   allocateSync,
   dataExtents,
-  dropCache,
   lock,
   MappedWriter,
-  punchHole,
   punchHoleSync,
   readAt,
   readCached,
   reserveSync,
-  syncFileRange,
   tryLock,
   writeFully,
 } from "../src/index.ts";
@@ -46,6 +43,10 @@ function scratchFile(content: Uint8Array = Buffer.alloc(0)): { path: string; fd:
   return { path, fd };
 }
 
+function dropCache(path: string): void {
+  execFileSync("dd", [`if=${path}`, "iflag=nocache", "count=0", "status=none"]);
+}
+
 test("a lock keeps others out until its descriptor closes, and a wait can be aborted", async () => {
   const { path, fd } = scratchFile();
   const holder = openSync(path, "r");
@@ -57,11 +58,11 @@ test("a lock keeps others out until its descriptor closes, and a wait can be abo
   expect(() => execFileSync("flock", ["--nonblock", path, "true"])).toThrow();
 });
 
-test("holes are punched and found", async () => {
+test("holes are punched and found", () => {
   const { fd } = scratchFile(Buffer.alloc(4 * MIB, 1));
-  await syncFileRange(fd, 0, 0, true);
+  fsyncSync(fd);
   punchHoleSync(fd, 0, MIB);
-  await punchHole(fd, 2 * MIB, MIB);
+  punchHoleSync(fd, 2 * MIB, MIB);
   expect([...dataExtents(fd)]).toEqual([
     { position: MIB, length: MIB },
     { position: 3 * MIB, length: MIB },
@@ -99,9 +100,9 @@ test("whole ranges are read and written, beyond 4 GiB too, or not at all", () =>
 
 test("more cold reads than the ring holds all arrive", async () => {
   const content = Buffer.from(Uint32Array.from({ length: MIB }, (_, i) => i).buffer);
-  const { fd } = scratchFile(content);
+  const { path, fd } = scratchFile(content);
   fsyncSync(fd);
-  dropCache(fd);
+  dropCache(path);
   const target = Buffer.alloc(content.length);
   const counts = await Promise.all(
     Array.from({ length: 1024 }, (_, i) => readAt(fd, i * 4096, 4096, target, i * 4096)),
@@ -125,14 +126,13 @@ test("reads work with io_uring turned off, and then open no ring", () => {
 });
 
 test("a worker can be ended with reads and compression in flight", async () => {
-  const { fd } = scratchFile(Buffer.alloc(16 * MIB, 1));
+  const { path, fd } = scratchFile(Buffer.alloc(16 * MIB, 1));
   const script = `
     const { parentPort, workerData: fd } = require("node:worker_threads");
-    import(${MODULE}).then(async ({ BlockCodec, dropCache, readAt }) => {
+    import(${MODULE}).then(async ({ BlockCodec, readAt }) => {
       const codec = new BlockCodec("zstd");
       const [plain, stored] = [Buffer.alloc(2 ** 20), Buffer.alloc(2 ** 21)];
       for (;;) {
-        dropCache(fd);
         codec.decompress(stored, 0, 9, plain, 0, 9);
         const reads = Array.from({ length: 16 }, (_, i) => readAt(fd, i * 2 ** 20, 2 ** 20, Buffer.alloc(2 ** 20), 0));
         const compressing = codec.compress(plain, stored, new Uint32Array(256), { blockSize: 4096, level: 3, threads: 2 });
@@ -142,6 +142,7 @@ test("a worker can be ended with reads and compression in flight", async () => {
     });`;
   fsyncSync(fd);
   for (let round = 0; round < 3; round++) {
+    dropCache(path);
     const worker = new Worker(script, { eval: true, workerData: fd });
     await once(worker, "message");
     expect(await worker.terminate()).toBe(1);

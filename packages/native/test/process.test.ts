@@ -2,7 +2,7 @@ import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
 import { expect, onTestFinished, test } from "vitest";
-import { ProcessHandle, readProcessMemory, readProcessMemorySync } from "../src/index.ts";
+import { ProcessHandle, readProcessMemory } from "../src/index.ts";
 
 async function sleeper(): Promise<{ pid: number; ended: Promise<unknown[]> }> {
   const child = spawn("sleep", ["600"], { env: { MARK: "varve", PATH: process.env.PATH } });
@@ -28,8 +28,8 @@ test("any number of ranges of a process's memory are read, or none", async () =>
   const target = Buffer.alloc(5 * 3000);
   expect(await readProcessMemory(pid, ranges, target)).toBe(target.length);
   expect(target.toString()).toBe("varve".repeat(3000));
-  expect(() => readProcessMemorySync(pid, ranges, target.subarray(1))).toThrow(/EOVERFLOW/);
-  expect(() => readProcessMemorySync(pid, Float64Array.of(environment, 1, 0, 1), target)).toThrow(/EFAULT/);
-  expect(() => readProcessMemorySync(pid, Float64Array.of(environment, Number.NaN), target)).toThrow(/EINVAL/);
-  expect(() => readProcessMemorySync(pid, Float64Array.of(environment), target)).toThrow(RangeError);
+  await expect(readProcessMemory(pid, ranges, target.subarray(1))).rejects.toThrow(/EOVERFLOW/);
+  await expect(readProcessMemory(pid, Float64Array.of(environment, 1, 0, 1), target)).rejects.toThrow(/EFAULT/);
+  await expect(readProcessMemory(pid, Float64Array.of(environment, Number.NaN), target)).rejects.toThrow(/EINVAL/);
+  await expect(readProcessMemory(pid, Float64Array.of(environment), target)).rejects.toThrow(RangeError);
 });

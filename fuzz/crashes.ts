@@ -80,7 +80,7 @@ class Trial {
   readonly #sectors = Array.from({ length: SECTORS_AT_FIRST }, () => new Expectation(0));
   readonly #size = new Expectation(SECTORS_AT_FIRST);
   /** The caller's durable record. A snapshot is noted before it is asked for. */
-  #lowers: { path: string; confirmed: boolean }[] = [];
+  #lowers: { path: string; confirmed: boolean; survived?: boolean }[] = [];
   #disk!: Disk;
   #time = 0;
   /** After a failed sync the engine refuses writes, and reopening is as lossy as a power loss. */
@@ -211,8 +211,7 @@ class Trial {
 
   async #crash(powerLoss: boolean): Promise<void> {
     const lossy = powerLoss || this.#syncFailed || this.#machine.syncFailed;
-    // A sync that failed left the cache and the disk at odds, which only a reboot ends.
-    this.#machine.restart(lossy);
+    this.#machine.restart(powerLoss);
     this.#syncFailed = false;
     await this.#recover(lossy);
   }
@@ -223,7 +222,10 @@ class Trial {
       const { files } = this.#machine;
       const kept = [];
       for (const lower of this.#lowers) {
-        if (lower.confirmed || (await snapshotSurvivedOn(files, UPPER, lower.path))) kept.push(lower);
+        // An answer holds through a power loss. Only a failed sync is a reason to ask again.
+        if (!lower.confirmed && (!lower.survived || this.#machine.syncFailed))
+          lower.survived = await this.#machine.complete(snapshotSurvivedOn(files, UPPER, lower.path));
+        if (lower.confirmed || lower.survived) kept.push(lower);
       }
       this.#lowers = kept;
       const lowers = await Promise.all(kept.map(({ path }) => this.#open(path)));
@@ -232,8 +234,9 @@ class Trial {
     });
     if (opened) return this.#check(lossy);
     const powerLoss = this.#random.below(2) === 0;
+    const { syncFailed } = this.#machine;
     this.#machine.restart(powerLoss);
-    await this.#recover(lossy || powerLoss);
+    await this.#recover(lossy || powerLoss || syncFailed);
   }
 
   async #check(lossy: boolean): Promise<void> {

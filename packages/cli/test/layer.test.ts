@@ -86,6 +86,7 @@ test("damage makes cat and verify fail, with the file and the place", () => {
 });
 
 test.each([
+  [["verify", vector("manifest.json")], /names no layers/],
   [["cat", "missing"], /Cannot open missing: ENOENT/],
   [["cat", STACK[0], "--offset", "1GiB"], /The device has 2097152 bytes/],
   [["pack", vector("plain.bin"), "out"], /whole sectors/],

@@ -102,7 +102,7 @@ export class Disk implements AsyncDisposable {
     return this.#lowers.layers;
   }
 
-  /** Reads any range if that needs no waiting, and allocates nothing. After `false`, call `read`. */
+  /** Reads any range if that needs no waiting, and makes no buffer, promise or object. After `false`, call `read`. */
   tryRead(position: number, length: number, target: Uint8Array, targetOffset = 0): boolean {
     if (this.#closing || !isWithin(position, length, this.#size) || !isWithin(targetOffset, length, target.length))
       return false;

@@ -96,6 +96,11 @@ export class LayerWriter implements AsyncDisposable {
     this.#zeroSearchEntriesMax = COMMITTED_ENTRIES_MAX - entries - 2;
   }
 
+  /** @internal Whether entries have run so short that zeros among the data are stored as data. */
+  get fragmented(): boolean {
+    return this.#extents.count >= this.#zeroSearchEntriesMax;
+  }
+
   /** Aligned pages of zeros become zeroed entries. `data` may be reused once the promise has settled. */
   write(position: number, data: Uint8Array): Promise<void> {
     return this.writeMany([position, data.length], data);
@@ -178,10 +183,9 @@ export class LayerWriter implements AsyncDisposable {
     let offset = 0;
     for (let i = 0; i < ranges.length; i += 2) {
       for (let position = ranges[i], end = position + ranges[i + 1]; position < end; ) {
-        const searching = this.#extents.count < this.#zeroSearchEntriesMax;
-        const run = searching
-          ? leadingRun(data, offset, end - position, PAGE, PAGE - (position % PAGE))
-          : end - position;
+        const run = this.fragmented
+          ? end - position
+          : leadingRun(data, offset, end - position, PAGE, PAGE - (position % PAGE));
         const length = Math.abs(run);
         this.#map(position, length, run < 0);
         if (run < 0) {

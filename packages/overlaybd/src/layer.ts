@@ -10,6 +10,8 @@ import { readHeader, readLogHeader } from "./lsmt/log.ts";
 import { readSealedIndex, readTrailer } from "./lsmt/sealed-index.ts";
 import { readLoggedIndex, readSparseIndex } from "./lsmt/unsealed.ts";
 import { References } from "./references.ts";
+import { holdIdleUpper } from "./upper/idle.ts";
+import { UPPER_TAG } from "./upper/names.ts";
 import type { Compression } from "./zfile/header.ts";
 import { ZFileSource } from "./zfile/source.ts";
 
@@ -40,7 +42,13 @@ export interface OpenLayerOptions {
   readonly shared?: SharedLayer;
 }
 
-async function describe(blob: ByteSource, log: ByteSource | undefined, signal?: AbortSignal): Promise<SharedLayer> {
+/** What a writable layer has beside its data file. */
+interface Logs {
+  readonly log?: ByteSource;
+  readonly journal?: ByteSource;
+}
+
+async function describe(blob: ByteSource, { log, journal }: Logs, signal?: AbortSignal): Promise<SharedLayer> {
   // All else that opening needs is near the end. A source with a cache fetches that while the head is on its way.
   const tail = readBytes(blob, Math.max(blob.size - 1, 0), Math.min(blob.size, 1), signal).catch(() => {});
   await using _ = { [Symbol.asyncDispose]: async () => void (await tail) };
@@ -63,7 +71,11 @@ async function describe(blob: ByteSource, log: ByteSource | undefined, signal?: 
   if (log) {
     const logHeader = await readLogHeader(log, signal);
     if (logHeader.uuid !== header.uuid) throw invalidArgument(`${log.name} is not the index file of ${blob.name}.`);
-    return found(flags & Flag.hybrid ? "hybrid" : "append-only", { ...header, size: logHeader.size });
+    // Growth reaches the index file only with a flush.
+    return found(
+      flags & Flag.hybrid ? "hybrid" : "append-only",
+      journal ? header : { ...header, size: logHeader.size },
+    );
   }
   if (!(flags & Flag.sparse) && !isLsmt(await readBytes(stream, stream.size - HEADER_BYTES, HEADER_BYTES, signal))) {
     throw new OverlaybdError(
@@ -94,10 +106,10 @@ export class Layer implements Identity, AsyncDisposable {
   /** @internal */
   readonly references: References;
   readonly #description: SharedLayer;
-  readonly #log: ByteSource | undefined;
+  readonly #logs: Logs;
 
   /** @internal */
-  constructor(blob: ByteSource, description: SharedLayer, files: AsyncDisposable, log?: ByteSource) {
+  constructor(blob: ByteSource, description: SharedLayer, files: AsyncDisposable, logs: Logs = {}) {
     const { header, encodings } = description;
     this.name = blob.name;
     this.kind = description.kind;
@@ -112,7 +124,7 @@ export class Layer implements Identity, AsyncDisposable {
     this.compression = this.stream instanceof ZFileSource ? this.stream.compression : undefined;
     this.references = new References(blob.name, () => files[Symbol.asyncDispose]());
     this.#description = description;
-    this.#log = log;
+    this.#logs = logs;
   }
 
   /** Reads the headers and, for a compressed layer, the table of blocks. The index is read by the stack that needs it. */
@@ -121,15 +133,18 @@ export class Layer implements Identity, AsyncDisposable {
     const parts = typeof source === "object" && "index" in source ? [source.data, source.index] : [source];
     for (const part of parts) if (typeof part !== "string") files.use(part);
     signal?.throwIfAborted();
+    // The lock comes first, so that no file changes once its size is known.
+    const journal = parts.length > 1 && typeof parts[0] === "string" ? await holdIdleUpper(parts[0], files) : undefined;
     const opened: ByteSource[] = [];
     for (const part of parts) opened.push(typeof part === "string" ? files.use(await openFile(part)) : part);
     const [blob, log] = opened;
+    const logs = { log, journal };
     if (shared && shared.blobSize !== blob.size)
       throw invalidArgument(`${blob.name} is not the layer that was shared.`);
     // Encodings are told by content, so a damaged head passes for another kind of file and fails only further on.
     const headBytes = Math.min(blob.size, HEADER_BYTES);
-    const description = shared ?? (await refetchingOnDamage(blob, 0, headBytes, () => describe(blob, log, signal)));
-    return new Layer(blob, description, files.move(), log);
+    const description = shared ?? (await refetchingOnDamage(blob, 0, headBytes, () => describe(blob, logs, signal)));
+    return new Layer(blob, description, files.move(), logs);
   }
 
   share(): SharedLayer {
@@ -151,11 +166,15 @@ export class Layer implements Identity, AsyncDisposable {
     return { position: range.position + (this.#description.encodings.tar?.position ?? 0), length: range.length };
   }
 
-  /** @internal A layer keeps no copy, which would double what an open stack costs. */
-  async readIndex(signal?: AbortSignal): Promise<Extents> {
+  /**
+   * @internal A layer keeps no copy, which would double what an open stack costs. `strict` refuses entries without data,
+   * which a crash can leave in another program's log but never in ours.
+   */
+  async readIndex(signal?: AbortSignal, strict = this.userTag === UPPER_TAG): Promise<Extents> {
     await using _ = this.references.hold();
-    if (this.kind === "sparse") return readSparseIndex(this.stream, this.size);
-    if (this.#log) return await readLoggedIndex(this.stream, this.#log, signal);
+    if (this.kind === "sparse") return readSparseIndex(this.stream, this.size, strict);
+    const { log, journal } = this.#logs;
+    if (log) return await readLoggedIndex(this.stream, log, { journal, strict, signal });
     return await readSealedIndex(this.stream, this.#description.header, signal);
   }
 

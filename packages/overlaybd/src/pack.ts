@@ -6,8 +6,10 @@ import { SECTOR } from "./limits.ts";
 import type { WorkOptions } from "./tasks.ts";
 
 const CHUNK_BYTES = 2 * 1024 * 1024;
+/** Each costs two entries, and this many fit in what a fragmented writer has left, whatever the device's size. */
+const LONG_HOLES_MAX = 150_000;
 
-/** Makes a layer of a raw disk image. Holes are never read; they and pages of zeros become zeroed entries. */
+/** Makes a layer of a raw disk image. Holes and pages of zeros become zeroed entries, until those run short. */
 export async function packRawImage(
   raw: string,
   path: string,
@@ -24,7 +26,8 @@ export async function packRawImage(
   const buffer = alignedBuffer(CHUNK_BYTES);
   let position = 0;
   for (const extent of image.dataExtents()) {
-    const start = Math.min(Math.max(position, extent.position - (extent.position % SECTOR)), size);
+    const holeEnd = Math.min(Math.max(position, extent.position - (extent.position % SECTOR)), size);
+    const start = writer.fragmented && holeEnd - position < size / LONG_HOLES_MAX ? position : holeEnd;
     const end = Math.min(Math.ceil((extent.position + extent.length) / SECTOR) * SECTOR, size);
     await writer.writeZeroes(position, start - position);
     for (position = start; position < end; ) {

@@ -26,7 +26,7 @@ export async function verifyLayer(input: LayerInput, { signal, onProgress }: Wor
   const [layer] = await openLayers([input], holds, { signal });
   const { blob, stream } = layer;
   const { encodings, header: trailer } = layer.share();
-  await layer.readIndex(signal);
+  await layer.readIndex(signal, true);
   // Reading needs only one of each pair of a header and a trailer.
   if (layer.kind === "committed") {
     const header = await readHeader(stream, signal);

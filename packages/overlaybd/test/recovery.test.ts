@@ -12,7 +12,7 @@ import {
 } from "node:fs";
 import { createInterface } from "node:readline";
 import { describe, expect, test } from "vitest";
-import { Disk, Stack, snapshotSurvived } from "../src/index.ts";
+import { Disk, Stack, snapshotSurvived, verifyLayer } from "../src/index.ts";
 import { contents, failure, MIB, nodeCommand, noise, scratch, sha256, vector } from "./support.ts";
 
 test("every acknowledged write survives kill -9, through flushes and snapshots", async () => {
@@ -89,6 +89,43 @@ describe("an upper that was left behind", () => {
     expect(readFileSync(path("layer"))).toEqual(sealed);
   });
 
+  test("is read as a layer with its unflushed writes and growth, but never while a disk has it", async () => {
+    const path = scratch();
+    const pair = { data: path("0.data"), index: path("0.index") };
+    const disk = await Disk.open({ upper: path(), size: 4096 });
+    disk.write(0, 4096, noise(4096, 1));
+    await disk.flush();
+    disk.grow(8192);
+    disk.write(0, 8192, noise(8192));
+    await expect(Stack.open([pair])).rejects.toMatchObject(failure("BUSY"));
+    await disk.close({ flush: false });
+    await using stack = await Stack.open([pair]);
+    expect(await contents(stack)).toEqual(noise(8192));
+    await expect(Disk.open({ upper: path() })).rejects.toMatchObject(failure("BUSY"));
+  });
+
+  test("is refused as a layer if its data is cut short", async () => {
+    const path = scratch();
+    await abandoned(path());
+    truncateSync(path("0.data"), 4096);
+    const pair = { data: path("0.data"), index: path("0.index") };
+    await expect(Stack.open([pair])).rejects.toMatchObject(failure("CORRUPT", /0\.data .* byte 4096/));
+    await expect(verifyLayer(pair)).rejects.toMatchObject(failure("CORRUPT"));
+  });
+
+  test.each([true, false])("gives back the space of small zeroed runs, with flush: %s", async (flush) => {
+    const path = scratch();
+    for (let round = 0; round < 5; round++) {
+      const disk = await Disk.open({ upper: path(), size: 2 * MIB });
+      if (round > 0) expect(await contents(disk, MIB, 512)).toEqual(noise(512, round - 1));
+      disk.write(0, MIB, noise(MIB));
+      disk.write(MIB, 512, noise(512, round));
+      for (let at = 0; at < MIB; at += 4096) disk.write(at, 4096, Buffer.alloc(4096));
+      await disk.close({ flush });
+    }
+    expect(statSync(path("0.data")).blocks * 512).toBeLessThan(1.25 * MIB);
+  });
+
   test("is refused if flushed data is gone, or a later release made it", async () => {
     const path = scratch();
     await abandoned(path());
@@ -109,6 +146,7 @@ test("upstream's writable layer is read past a torn log tail and entries without
   const beyondData = Buffer.from("0000000000002000ffff000000000000", "hex");
   writeFileSync(pair.index, Buffer.concat([readFileSync(vector("pair.index")), beyondData, Buffer.alloc(7, 1)]));
   await using recovered = await Stack.open([pair]);
+  await expect(verifyLayer(pair)).rejects.toMatchObject(failure("CORRUPT", /ends before data/));
   await using committed = await Stack.open([vector("single.lsmt")]);
   expect(sha256(await contents(recovered))).toBe(sha256(await contents(committed)));
 });

@@ -119,27 +119,34 @@ describe("a stack", () => {
     expect(await contents(stack, extent.position, extent.length)).toEqual(expected);
   });
 
-  test("reads and writes that hit allocate nothing", () => {
+  // Asking for the figure takes some of the first bound. One number boxed in each call would take 17,600.
+  test.each([
+    ["nothing", 0, 2000],
+    ["only a few boxed numbers beyond 2 GiB", 2 ** 32, 1100 * 100],
+  ])("reads and writes that hit allocate %s", (_, base, bytesMax) => {
     const script = `
       import { getHeapStatistics } from "node:v8";
       const lowers = ${JSON.stringify([...THREE, vector("mixed.zfile.tar"), vector("single.zstd-64k-crc.zfile")])};
-      await using disk = await engine.Disk.open({ lowers, upper: ${JSON.stringify(scratch()())} });
+      await using disk = await engine.Disk.open({ lowers, upper: ${JSON.stringify(scratch()())}, size: ${base} + 2 ** 26 });
       const page = Buffer.alloc(4096);
       const data = Buffer.alloc(4096, 1);
-      await disk.read(0, disk.size, Buffer.alloc(disk.size));
+      await disk.read(0, 2 ** 22, Buffer.alloc(2 ** 22));
+      let misses = 0;
       const round = () => {
-        for (let i = 0; i < 1000; i++) disk.tryRead(((i * 7919) % 4000) * 512, 4096, page);
-        for (let i = 0; i < 100; i++) disk.write(i * 8192, 4096, data);
+        for (let i = 0; i < 1000; i++) if (!disk.tryRead(${base} + ((i * 7919) % 4000) * 512, 4096, page)) misses++;
+        for (let i = 0; i < 100; i++) disk.write(${base} + i * 8192, 4096, data);
       };
       const growth = [];
       for (let i = 0; i < 200; i++) {
         const before = getHeapStatistics().used_heap_size;
         round();
         growth.push(getHeapStatistics().used_heap_size - before);
+        // A system that reclaims idle pages makes a few reads miss.
+        if (misses > 0) await disk.read(0, 2 ** 22, Buffer.alloc(2 ** 22));
       }
+      if (misses > 10_000) throw new Error(misses + " reads missed.");
       console.log(growth.slice(-51).sort((a, b) => a - b)[25]);`;
-    // Asking for the figure takes some of this. One number boxed in each call would take 17,600.
-    expect(Number(execFileSync(...nodeCommand(script, "--no-concurrent-recompilation")))).toBeLessThan(2000);
+    expect(Number(execFileSync(...nodeCommand(script, "--no-concurrent-recompilation")))).toBeLessThan(bytesMax);
   });
 });
 

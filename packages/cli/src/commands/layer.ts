@@ -39,6 +39,12 @@ function printable(text: string): string {
 
 async function configuredSources(path: string): Promise<LayerSource[]> {
   const { lowers, upper } = await (await engine()).readImageConfig(path);
+  if (lowers.length === 0 && !upper) {
+    throw failure(
+      "LAYER_NONE",
+      `${path} is JSON, but names no layers. Give a layer, or a config.v1.json with "lowers".`,
+    );
+  }
   const local = lowers.map((lower) => {
     if (typeof lower === "string") return lower;
     throw failure("LAYER_REMOTE", `${path} names ${lower.digest}, which is not on this machine. Download it first.`);

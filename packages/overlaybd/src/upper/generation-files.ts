@@ -8,7 +8,7 @@ import { encodeHeader, FIRST_DATA_SECTOR, Flag, HEADER_BYTES } from "../lsmt/hea
 import { readHeader, readLogHeader, replayLog } from "../lsmt/log.ts";
 import { Generation } from "./generation.ts";
 import { encodeIndexHeader, IndexFile } from "./index-file.ts";
-import { Journal } from "./journal.ts";
+import { applyJournal, Journal } from "./journal.ts";
 import { generationUuid, type Part, partPath, UPPER_TAG } from "./names.ts";
 
 export interface Place {
@@ -18,7 +18,7 @@ export interface Place {
 
 export async function removeGeneration({ files, directory }: Place, number: number): Promise<void> {
   // Without its journal, a generation that was never flushed no longer counts.
-  for (const part of ["journal", "index", "data", "flushed"] as const)
+  for (const part of ["journal", "index", "data", "flushed", "failed"] as const)
     await files.remove(partPath(directory, number, part));
 }
 
@@ -44,31 +44,6 @@ export async function createGeneration(place: Place, number: number, size: numbe
     index: new IndexFile(files, path("index"), index, true),
     map: new ExtentMap(),
   });
-}
-
-/**
- * Replays a journal as far as its data exists. It may not, even in the same boot, if the file system lost its device and
- * was mounted again. Says whether all of it did.
- */
-async function replayJournal(
-  journal: Journal,
-  data: WritableFile,
-  map: ExtentMap,
-  signal?: AbortSignal,
-): Promise<boolean> {
-  const present = new ExtentMap();
-  for (const { position, length } of data.dataExtents())
-    present.set(position / SECTOR, Math.floor(length / SECTOR), 0, false);
-  let whole = true;
-  await journal.replay((start, sectors, slot) => {
-    if (slot === 0) return map.set(start, sectors, 0, true);
-    for (let done = 0; done < sectors; done += present.sectors) {
-      present.seek(slot + done, sectors - done);
-      if (present.mapped) map.set(start + done, present.sectors, slot + done, false);
-      else whole = false;
-    }
-  }, signal);
-  return whole;
 }
 
 /** Gives `undefined` for a generation that no flush covered and that this boot did not write. */
@@ -106,7 +81,7 @@ export async function openGeneration(
     },
     signal,
   );
-  if (surviving && !(await replayJournal(surviving, data, map, signal)))
+  if (surviving && !(await applyJournal((visit) => surviving.replay(visit, signal), data, map)))
     surviving.replace(encodeEntries(map.extents()));
   // After a power loss, what lies beyond belongs to no entry. A file with a second name is a layer, and never changes.
   if (!surviving && data.links() === 1) data.truncate(dataSectors * SECTOR);

@@ -1,4 +1,8 @@
+import type { ByteSource } from "../byte-source.ts";
+import { ExtentMap } from "../extents/extent-map.ts";
 import type { FileSystem, WritableFile } from "../io/file-system.ts";
+import { readBytes } from "../io/sources.ts";
+import { SECTOR } from "../limits.ts";
 import { ENTRY_BYTES, ENTRY_WORDS, putEntry } from "../lsmt/entries.ts";
 import { type LogVisitor, replayLog } from "../lsmt/log.ts";
 
@@ -7,6 +11,38 @@ const MAGIC = "varve journal 1 ";
 
 function header(files: FileSystem): Buffer {
   return Buffer.from(`${MAGIC}${files.bootId}`.padEnd(HEADER_BYTES, "\0"), "latin1");
+}
+
+export async function isOfThisBoot(files: FileSystem, journal: ByteSource): Promise<boolean> {
+  return journal.size >= HEADER_BYTES && header(files).equals(await readBytes(journal, 0, HEADER_BYTES));
+}
+
+export function replayJournalFile(journal: ByteSource, visit: LogVisitor, signal?: AbortSignal): Promise<void> {
+  return replayLog(journal, HEADER_BYTES, visit, signal);
+}
+
+/**
+ * Replays a journal as far as its data exists. It may not, even in the same boot, if the file system lost its device and
+ * was mounted again. Says whether all of it did.
+ */
+export async function applyJournal(
+  replay: (visit: LogVisitor) => Promise<void>,
+  data: Pick<WritableFile, "dataExtents">,
+  map: ExtentMap,
+): Promise<boolean> {
+  const present = new ExtentMap();
+  for (const { position, length } of data.dataExtents())
+    present.set(position / SECTOR, Math.floor(length / SECTOR), 0, false);
+  let whole = true;
+  await replay((start, sectors, slot) => {
+    if (slot === 0) return map.set(start, sectors, 0, true);
+    for (let done = 0; done < sectors; done += present.sectors) {
+      present.seek(slot + done, sectors - done);
+      if (present.mapped) map.set(start + done, present.sectors, slot + done, false);
+      else whole = false;
+    }
+  });
+  return whole;
 }
 
 /**
@@ -41,10 +77,7 @@ export class Journal implements AsyncDisposable {
   static async open(files: FileSystem, path: string): Promise<Journal | undefined> {
     await using undo = new AsyncDisposableStack();
     const file = undo.use(await files.open(path));
-    if (!file || file.size < HEADER_BYTES) return undefined;
-    const found = Buffer.alloc(HEADER_BYTES);
-    await file.read(0, HEADER_BYTES, found, 0);
-    if (!found.equals(header(files))) return undefined;
+    if (!file || !(await isOfThisBoot(files, file))) return undefined;
     undo.move();
     return new Journal(files, path, file);
   }
@@ -59,7 +92,7 @@ export class Journal implements AsyncDisposable {
       this.#count = (position - HEADER_BYTES) / ENTRY_BYTES + 1;
       visit(start, sectors, slot, position);
     };
-    return replayLog(this.#file, HEADER_BYTES, counting, signal);
+    return replayJournalFile(this.#file, counting, signal);
   }
 
   /** Slot 0 stands for zeros. */
@@ -106,11 +139,6 @@ export class Journal implements AsyncDisposable {
     } finally {
       this.#closing = Promise.allSettled([this.#closing, spare[Symbol.asyncDispose]()]).then(() => {});
     }
-  }
-
-  /** Makes the next opener act as after a power loss. */
-  revoke(): Promise<void> {
-    return this.#files.remove(this.#path);
   }
 
   async [Symbol.asyncDispose](): Promise<void> {

@@ -3,9 +3,9 @@ import { join } from "node:path";
 
 // An upper directory holds numbered generations: each snapshot seals one and starts the next.
 // The highest `N.flushed` says that generation N is durable, and that all before it are durable layers.
-export type Part = "data" | "index" | "journal" | "flushed";
+export type Part = "data" | "index" | "journal" | "flushed" | "failed";
 
-const NAME_PATTERN = /^(0|[1-9]\d{0,11})\.(data|index|journal|flushed)(\.new)?$/;
+const NAME_PATTERN = /^(0|[1-9]\d{0,11})\.(data|index|journal|flushed|failed)(\.new)?$/;
 const NUMBER_DIGITS = 12;
 
 /** The `userTag` of every data file, which gives the directory's layout a version. */

@@ -1,10 +1,11 @@
-import { join, resolve } from "node:path";
+import { dirname, join, resolve } from "node:path";
 import { setImmediate } from "node:timers/promises";
 import { alignedBuffer } from "@varve/native";
 import { OverlaybdError } from "../errors.ts";
 import { LENGTH_MASK, WORDS, ZEROED } from "../extents/extents.ts";
 import type { FileSystem } from "../io/file-system.ts";
 import { localFileSystem } from "../io/local-file-system.ts";
+import type { Layer } from "../layer.ts";
 import { SECTOR } from "../limits.ts";
 import { readHeader } from "../lsmt/log.ts";
 import type { Generation } from "./generation.ts";
@@ -56,14 +57,66 @@ export async function absorb(target: Generation, older: Generation, signal?: Abo
   }
 }
 
+/** After a failed sync, makes the next opener act as after a power loss. Give the newest generation first. */
+export async function revokeJournals({ files, directory }: Place, numbers: readonly number[]): Promise<void> {
+  for (const number of numbers) {
+    const journal = partPath(directory, number, "journal");
+    try {
+      files.rename(journal, partPath(directory, number, "failed"));
+    } catch {
+      await files.remove(journal).catch(() => {});
+    }
+  }
+}
+
+/** Whether a generation's journal was revoked in this boot, so that the cache may show what the disk lacks. */
+export async function hasFailed({ files, directory }: Place, number: number): Promise<boolean> {
+  await using journal = await Journal.open(files, partPath(directory, number, "failed"));
+  return journal !== undefined;
+}
+
+/** Such a layer reads well from the cache and its next sync succeeds, though it may be torn on the disk. */
+export async function refuseFailedSnapshots(place: Place, lowers: readonly Layer[]): Promise<void> {
+  const { files, directory } = place;
+  const sealed = lowers.filter(({ kind }) => kind === "sealed");
+  if (sealed.length === 0) return;
+  const listing = parseListing(await files.list(directory));
+  for (const { generation, name } of listing.files) {
+    if (!name.endsWith(".failed") || generation < listing.flushed || !(await hasFailed(place, generation))) continue;
+    await using data = await files.open(partPath(directory, generation, "data"));
+    const header = data && (await readHeader(data).catch(unlessDamaged));
+    const layer = header && sealed.find(({ uuid }) => uuid === header.uuid);
+    if (!layer) continue;
+    throw new OverlaybdError(
+      "OVERLAYBD_IO",
+      `A sync failed before ${layer.name} was durable. Open ${directory} without it: the upper has every flushed write.`,
+    );
+  }
+}
+
 export async function snapshotSurvivedOn(files: FileSystem, directory: string, path: string): Promise<boolean> {
   await using file = await files.open(path);
   const header = file && (await readHeader(file).catch(unlessDamaged));
   const number = generationOf(header?.uuid);
-  if (!Number.isInteger(number)) return false;
-  if (number < parseListing(await files.list(directory)).flushed) return true;
+  if (!file || !Number.isInteger(number)) return false;
+  const place = { files, directory };
+  const listing = parseListing(await files.list(directory));
+  if (number < listing.flushed) return true;
   await using journal = await Journal.open(files, partPath(directory, number, "journal"));
-  return journal !== undefined;
+  if (!journal || (await hasFailed(place, number))) return false;
+  // The caller will record the answer, which must then hold after a power loss too.
+  try {
+    await file.sync();
+  } catch (error) {
+    const numbers = new Set(listing.files.map(({ generation }) => generation).sort((a, b) => b - a));
+    await revokeJournals(
+      place,
+      [...numbers].filter((other) => other >= number),
+    );
+    throw error;
+  }
+  await files.syncDirectory(dirname(path));
+  return true;
 }
 
 function unlessDamaged(error: unknown): undefined {
@@ -72,9 +125,10 @@ function unlessDamaged(error: unknown): undefined {
 }
 
 /**
- * After a crash, and before the upper is opened again, says whether `snapshot(path)` left a whole layer. If it did, put
- * the layer on the lowers. If not, delete whatever is at `path`: the upper still holds every write that had to survive.
+ * After a crash or a failed sync, and before the upper is opened again, says whether `snapshot(path)` left a whole layer.
+ * If it did, the layer is now durable: put it on the lowers. If not, delete whatever is at `path`: the upper still holds
+ * every write that had to survive.
  */
 export function snapshotSurvived(upper: string, path: string): Promise<boolean> {
-  return snapshotSurvivedOn(localFileSystem, resolve(upper), path);
+  return snapshotSurvivedOn(localFileSystem, resolve(upper), resolve(path));
 }

@@ -1,14 +1,18 @@
 import { dirname, resolve } from "node:path";
+import { setImmediate } from "node:timers/promises";
 import { invalidArgument, OverlaybdError, systemCode } from "../errors.ts";
 import { Layer } from "../layer.ts";
 import { Serial } from "../tasks.ts";
 import type { Generation } from "./generation.ts";
 import { createGeneration, type Place, removeGeneration } from "./generation-files.ts";
 import { partPath } from "./names.ts";
-import { absorb, findGenerations } from "./recovery.ts";
+import { absorb, findGenerations, hasFailed, refuseFailedSnapshots, revokeJournals } from "./recovery.ts";
+import { type FileRange, unusedSpace } from "./unused-space.ts";
 
 /** Sealed generations hold their files and their index until a flush, so one starts by itself at this many. */
 const UNSYNCED_SNAPSHOTS_MAX = 8;
+/** Only a flush frees the unused space that opening finds, so one starts by itself at this much. */
+const UNUSED_BYTES_MAX = 512 * 1024;
 
 /** A generation whose writes are now in a layer, or in a later generation. Its files stay until those are durable. */
 interface Superseded {
@@ -30,6 +34,8 @@ export class Upper {
   /** Whether this process has synced the marker of `#flushedNumber` itself. */
   #markerSynced = false;
   #createdDirectories: readonly string[];
+  /** Space in the active generation that a replayed log no longer names. Until a flush, the durable index still may. */
+  #unused: FileRange[] = [];
   #queuedFlush: Promise<void> | undefined;
   #failure: OverlaybdError | undefined;
   readonly #place: Place;
@@ -54,13 +60,18 @@ export class Upper {
   static async open(place: Place, lowers: readonly Layer[], size: number, signal?: AbortSignal): Promise<Upper> {
     await using undo = new AsyncDisposableStack();
     const lock = undo.use(await place.files.lockDirectory(place.directory));
+    await refuseFailedSnapshots(place, lowers);
     const found = await findGenerations(place, undo, signal);
     const { generations } = found;
     const layerOf = ({ uuid }: Generation): Layer | undefined => lowers.find((layer) => layer.uuid === uuid);
     const stacked = generations.splice(0, generations.findLastIndex(layerOf) + 1);
     const all = [...stacked, ...generations];
     const fullSize = Math.max(size, ...all.map((generation) => generation.size));
-    const resumed = generations.at(-1)?.data.links() === 1 ? generations.pop() : undefined;
+    const last = generations.at(-1);
+    // After a failed sync the cache may hold pages that will never be written, so only a copy can be made durable.
+    const resumable = last?.data.links() === 1 && !(await hasFailed(place, last.number));
+    const resumed = resumable ? generations.pop() : undefined;
+    const unused = resumed ? unusedSpace(resumed.data, resumed.map) : [];
     const active = resumed ?? undo.use(await createGeneration(place, (all.at(-1)?.number ?? -1) + 1, fullSize));
     if (active.size < fullSize) active.resize(fullSize);
     // These were sealed, or about to be, but the caller has not stacked them.
@@ -70,7 +81,10 @@ export class Upper {
       ...generations.map((generation) => ({ generation, isLayer: false })),
     ];
     undo.move();
-    return new Upper(place, lock, active, superseded, found.flushed);
+    const upper = new Upper(place, lock, active, superseded, found.flushed);
+    upper.#unused = unused;
+    if (unused.reduce((sum, { length }) => sum + length, 0) >= UNUSED_BYTES_MAX) upper.flush().catch(() => {});
+    return upper;
   }
 
   /** For reading. */
@@ -112,6 +126,7 @@ export class Upper {
     );
     undo.move();
     this.#active = next;
+    this.#unused = [];
     this.#superseded.push({ generation: sealed, isLayer: true, layerPath: path });
     restack(layer);
     // The next flush that someone asks for meets the same failure, and reports it.
@@ -160,6 +175,10 @@ export class Upper {
       this.#superseded.shift();
       await generation[Symbol.asyncDispose]();
     }
+    for (let range = this.#unused.pop(); range; range = this.#unused.pop()) {
+      active.data.release(range.position, range.length);
+      await setImmediate();
+    }
   }
 
   async #markFlushed(number: number): Promise<void> {
@@ -185,7 +204,10 @@ export class Upper {
       { cause },
     );
     const generations = [this.#active, ...this.#superseded.map(({ generation }) => generation).reverse()];
-    for (const { journal } of generations) await journal.revoke().catch(() => {});
+    await revokeJournals(
+      this.#place,
+      generations.map(({ number }) => number),
+    );
     return this.#failure;
   }
 

@@ -10,6 +10,9 @@ import { addon } from "../packages/native/src/addon.ts";
 import { Random } from "./random.ts";
 
 const functions = addon as Record<string, (...values: unknown[]) => unknown>;
+// One ring serves every case, because only the garbage collector closes one.
+const reader = functions.readerOpen(16);
+const READ_TARGET = new Uint8Array(64);
 const NUMBERS = [
   0,
   0,
@@ -55,10 +58,10 @@ const SIGNATURES: Record<string, string> = {
   crc32cUpdate: "number range",
   crc32cUpdatePortable: "number range",
   fileSeek: "descriptor number number",
-  readerDescriptor: "window",
-  readerReap: "window array",
+  readerDescriptor: "reader",
+  readerReap: "reader array",
   transferBind: "array stranger",
-  watchKeepAlive: "window stranger",
+  watchKeepAlive: "watch boolean",
   windowWrite: "window number array",
   zerosOnly: "range",
   zerosRun: "range number number",
@@ -88,21 +91,16 @@ async function refusingOnly(work: () => unknown): Promise<void> {
   }
 }
 
-async function callAtRandom(random: Random, fd: number, window: unknown): Promise<void> {
+async function callAtRandom(random: Random, fd: number, handles: Record<string, unknown>): Promise<void> {
   const name = random.pick(Object.keys(SIGNATURES));
   const values = SIGNATURES[name].split(" ").flatMap((kind): unknown[] => {
     if (kind === "descriptor") return [fd];
     if (kind === "stranger" || random.below(30) === 0) return [random.pick(STRANGERS)];
     if (kind === "range") return range(random);
-    return [
-      kind === "window"
-        ? window
-        : kind === "array"
-          ? array(random)
-          : kind === "small"
-            ? 1 + random.below(2)
-            : random.pick(NUMBERS),
-    ];
+    if (kind in handles) return [random.below(10) === 0 ? random.pick(Object.values(handles)) : handles[kind]];
+    if (kind === "array") return [array(random)];
+    if (kind === "boolean") return [random.below(2) === 0];
+    return [kind === "small" ? 1 + random.below(2) : random.pick(NUMBERS)];
   });
   await refusingOnly(() => functions[name](...values));
   const [bytes, offset, length] = range(random);
@@ -141,6 +139,21 @@ export const addonProperty = fc.asyncProperty(fc.noShrink(fc.noBias(fc.nat())), 
   // The mapping's second page lies past the end of the file, and faults.
   ftruncateSync(fd, 4096);
   const window = cleanup.adopt(functions.windowOpen(fd, 8192), functions.windowClose);
-  for (let call = 0; call < 50; call++) await callAtRandom(random, fd, window);
+  // Where io_uring is refused these are error numbers, which the calls must refuse too.
+  const watch =
+    typeof reader === "number"
+      ? reader
+      : cleanup.adopt(
+          functions.watchStart(functions.readerDescriptor(reader), () => {}),
+          functions.watchStop,
+        );
+  for (let call = 0; call < 50; call++) {
+    // This gives `readerReap` results to copy. The ring refuses more than it holds.
+    await refusingOnly(() => {
+      functions.readerQueue(reader, call, fd, 0, READ_TARGET, 0, READ_TARGET.length);
+      functions.readerSubmit(reader);
+    });
+    await callAtRandom(random, fd, { window, reader, watch });
+  }
   await damageBlocks(random);
 });

@@ -1,6 +1,9 @@
 // npm run fuzz -- [TARGET…] [--minutes N | --runs N] [--seed N] [--path PATH]
-import { spawnSync } from "node:child_process";
+import { spawn } from "node:child_process";
 import { randomInt } from "node:crypto";
+import { once } from "node:events";
+import { writeSync } from "node:fs";
+import { createInterface } from "node:readline";
 import { parseArgs } from "node:util";
 import * as fc from "fast-check";
 import { addonProperty } from "./addon.ts";
@@ -12,6 +15,10 @@ import { sanitizedEnvironment } from "./sanitizer.ts";
 /** A case that takes longer counts as a hang. */
 const CASE_MS_MAX = 120_000;
 const BATCH_RUNS = 20;
+/** A loop that never yields stops the child's own timers, so its parent keeps this one. */
+const BATCH_MS_MAX = 3 * CASE_MS_MAX;
+/** The child tells its parent here how to replay the batch that it begins. */
+const BATCH_FD = 3;
 
 type Check = (parameters: { seed: number; path?: string; numRuns: number; timeout: number }) => Promise<void>;
 
@@ -51,15 +58,33 @@ async function fuzz(name: string): Promise<void> {
   let done = 0;
   for (let seed = firstSeed; done < runs && performance.now() < deadline; seed++) {
     const numRuns = Math.min(BATCH_RUNS, runs - done);
-    try {
-      await TARGETS[name].check({ seed, path: flags.path, numRuns, timeout: CASE_MS_MAX });
-    } catch (error) {
-      console.error(error, `\nReplay it: npm run fuzz -- ${name} --seed ${seed} --runs ${numRuns}`);
-      process.exit(1);
-    }
+    writeSync(BATCH_FD, `--seed ${seed} --runs ${numRuns}\n`);
+    await TARGETS[name].check({ seed, path: flags.path, numRuns, timeout: CASE_MS_MAX });
     done += numRuns;
   }
   console.log(`${name}: ${done} cases passed`);
+}
+
+/** Says whether the target passed. However the child fails, even by an abort or a hang, the batch is named. */
+async function supervise(name: string, options: readonly string[]): Promise<boolean> {
+  const env = TARGETS[name].sanitized ? sanitizedEnvironment() : process.env;
+  const child = spawn(process.execPath, [import.meta.filename, name, ...options], {
+    env,
+    stdio: ["inherit", "inherit", "inherit", "pipe"],
+  });
+  const closed = once(child, "close");
+  const watchdog = setTimeout(() => child.kill("SIGKILL"), BATCH_MS_MAX);
+  let batch = `--seed ${firstSeed} --runs 1`;
+  for await (const line of createInterface(child.stdio[BATCH_FD] as NodeJS.ReadableStream)) {
+    batch = line;
+    watchdog.refresh();
+  }
+  const [status, signal] = await closed;
+  clearTimeout(watchdog);
+  if (status === 0) return true;
+  const outcome = child.killed ? "hung" : `ended with ${signal ?? `status ${status}`}`;
+  console.error(`${name} ${outcome}. Replay it: npm run fuzz -- ${name} ${batch}`);
+  return false;
 }
 
 if (flags.child) await fuzz(names[0]);
@@ -69,8 +94,6 @@ else {
     if (flags.runs) options.push(`--runs=${runs}`);
     if (flags.path) options.push(`--path=${flags.path}`);
     console.log(`${name}: from seed ${firstSeed}`);
-    const env = TARGETS[name].sanitized ? sanitizedEnvironment() : process.env;
-    const { status } = spawnSync(process.execPath, [import.meta.filename, name, ...options], { env, stdio: "inherit" });
-    if (status !== 0) process.exitCode = 1;
+    if (!(await supervise(name, options))) process.exitCode = 1;
   }
 }

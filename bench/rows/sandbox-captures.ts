@@ -88,12 +88,18 @@ const dirtyMemory: Row = {
     const mebibytes = context.small ? 8 : 256;
     const bytes = randomBytes(mebibytes * MIB);
     const path = join(context.directory, "flat");
+    const fill = async (sandbox: Sandbox): Promise<void> => (await startFiller(sandbox))(mebibytes);
+    // Both sides write beside a guest that has just filled its memory. On a virtual host, the page cache grows four times
+    // faster into pages that were freed a moment ago, and only one side would otherwise find those.
     const baseline = async (): Promise<number> => {
-      const elapsed = await elapsedMs(() => writeFile(path, bytes));
+      const elapsed = await rig.withSandbox((sandbox) =>
+        fill(sandbox).then(() => elapsedMs(() => writeFile(path, bytes))),
+      );
       await rm(path);
+      await rig.settle();
       return elapsed;
     };
-    return { value: () => snapshotMs(rig, async (sandbox) => (await startFiller(sandbox))(mebibytes)), baseline };
+    return { value: () => snapshotMs(rig, fill), baseline };
   },
 };
 

@@ -4,21 +4,12 @@ import { allOrFirstFailure } from "../async/settle.ts";
 import type { MemoryRegion } from "../vmm/vmm.ts";
 import { addRange, PAGE_BYTES, type Range } from "./page-map.ts";
 
-/** Each batch costs two trips to the thread pool, and each byte of a buffer a share of a page fault. */
-const BATCHES = 16;
-const BATCH_BYTES_MIN = 2 ** 19;
-const BATCH_BYTES_MAX = 2 ** 23;
+/** Small enough to stay in the CPU's cache between its copy and its write. */
+const BATCH_BYTES = 2 ** 20;
 
-function batchBytesFor(ranges: readonly Range[]): number {
-  const pages = Math.ceil(totalBytes(ranges) / BATCHES / PAGE_BYTES);
-  return Math.min(BATCH_BYTES_MAX, Math.max(BATCH_BYTES_MIN, pages * PAGE_BYTES));
-}
-
-const totalBytes = (ranges: readonly Range[]): number => ranges.reduce((sum, [, length]) => sum + length, 0);
-
-function* inBatches(ranges: readonly Range[], batchBytes: number): Generator<Range[]> {
+function* inBatches(ranges: readonly Range[]): Generator<Range[]> {
   let batch: Range[] = [];
-  let room = batchBytes;
+  let room = BATCH_BYTES;
   for (let [offset, length] of ranges) {
     while (length > 0) {
       const taken = Math.min(length, room);
@@ -29,7 +20,7 @@ function* inBatches(ranges: readonly Range[], batchBytes: number): Generator<Ran
       if (room > 0) continue;
       yield batch;
       batch = [];
-      room = batchBytes;
+      room = BATCH_BYTES;
     }
   }
   if (batch.length > 0) yield batch;
@@ -74,9 +65,8 @@ export async function captureMemory(
     digest: false,
     sync: false,
   });
-  const batchBytes = batchBytesFor(written);
-  let [pages, spare] = [alignedBuffer(batchBytes), alignedBuffer(batchBytes)];
-  const scratch = alignedBuffer(earlier ? batchBytes : 0);
+  let [pages, spare] = [alignedBuffer(BATCH_BYTES), alignedBuffer(BATCH_BYTES)];
+  const scratch = alignedBuffer(earlier ? BATCH_BYTES : 0);
 
   const copy = async (batch: Range[] | undefined, into: Buffer): Promise<Range[]> => {
     if (!batch) return [];
@@ -85,12 +75,12 @@ export async function captureMemory(
     return earlier ? keepChanged(batch, into, earlier, scratch) : batch;
   };
   const store = async (ranges: Range[], from: Buffer): Promise<void> => {
-    const bytes = totalBytes(ranges);
+    const bytes = ranges.reduce((sum, [, length]) => sum + length, 0);
     if (bytes > 0) await writer.writeMany(Float64Array.from(ranges.flat()), from.subarray(0, bytes));
   };
   // One batch is copied out of the VM while the one before it is written.
   let ready: Range[] = [];
-  for (const batch of [...inBatches(written, batchBytes), undefined]) {
+  for (const batch of [...inBatches(written), undefined]) {
     [ready] = await allOrFirstFailure([copy(batch, spare), store(ready, pages)]);
     [pages, spare] = [spare, pages];
   }

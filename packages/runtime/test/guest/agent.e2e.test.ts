@@ -96,7 +96,7 @@ describe("the machine", () => {
     const { pid } = await spawn("echo done > /frozen");
     await setTimeout(300);
     await expect(guest.files.stat("/frozen")).rejects.toEqual(coded("ENOENT"));
-    await reconnect();
+    await reconnect({ reseed: false });
     expect((await finish(await guest.processes.attach(pid))).exit).toMatchObject({ exitCode: 0 });
   });
 

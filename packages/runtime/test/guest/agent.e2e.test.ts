@@ -56,9 +56,9 @@ async function read(path: string, start?: number, end?: number): Promise<Buffer>
   return await collect(file.read(start, end));
 }
 
-async function reconnect(hostname?: string): Promise<void> {
+async function reconnect(hostname?: string, reseed = true): Promise<void> {
   guest.close();
-  guest = await vm.connect({ defaults, hostname });
+  guest = await vm.connect({ defaults, hostname, reseed });
 }
 
 test("the initramfs is the same each time", async () => {
@@ -96,7 +96,7 @@ describe("the machine", () => {
     const { pid } = await spawn("echo done > /frozen");
     await setTimeout(300);
     await expect(guest.files.stat("/frozen")).rejects.toEqual(coded("ENOENT"));
-    await reconnect({ reseed: false });
+    await reconnect(undefined, false);
     expect((await finish(await guest.processes.attach(pid))).exit).toMatchObject({ exitCode: 0 });
   });
 

@@ -1,3 +1,4 @@
+import { availableParallelism } from "node:os";
 import { defineConfig } from "vitest/config";
 
 const conditions = ["varve-source", "node"];
@@ -9,6 +10,8 @@ export default defineConfig({
     // Generous on purpose: no test measures speed, and CI shares two cores with emulated guests.
     testTimeout: 120_000,
     hookTimeout: 300_000,
+    // One for each core. Vitest would leave one idle, though most tests wait for other processes.
+    maxWorkers: Math.min(8, availableParallelism()),
     projects: [
       {
         extends: true,

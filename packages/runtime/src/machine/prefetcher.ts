@@ -7,9 +7,6 @@ import { sha256 } from "../store/transfers.ts";
 import type { Range } from "./page-map.ts";
 import { loadTrace } from "./traces.ts";
 
-/** A trace would list most of so little memory, and finding its ranges takes several round trips. */
-const WHOLE_MEMORY_BYTES_MAX = 32 * 2 ** 20;
-
 /** Has the block daemon get ahead of a starting VM, by what earlier starts read. A start never waits for this. */
 export class Prefetcher {
   readonly #store: Store;
@@ -47,20 +44,18 @@ export class Prefetcher {
       this.#fetching.add(key);
       cleanup.defer(() => this.#fetching.delete(key));
       cleanup.use(blobs.lease(blobsOf(content)));
-      const traces = Promise.all(content.traces.map((id) => loadTrace(this.#store, id)));
-      const warmMemory = async (): Promise<void> => {
-        const remoteBytes = memory.reduce((sum, location) => sum + (location.type === "file" ? 0 : location.size), 0);
-        if (remoteBytes > 0 && remoteBytes <= WHOLE_MEMORY_BYTES_MAX) return this.#daemon.warm({ lowers: memory });
-        const all = await traces;
-        return warm(memory, [...all.flatMap((trace) => trace.firstAnswer), ...all.flatMap((trace) => trace.memory)]);
-      };
-      const warmDisk = async (): Promise<void> =>
-        warm(
-          disk,
-          (await traces).flatMap((trace) => (content.memory ? trace.disk : [...trace.boot, ...trace.disk])),
-        );
-      const state = content.memory && transfers.localFile(content.memory.state);
-      await this.#background.abandonable(Promise.all([warmMemory(), warmDisk(), state]));
+      // Finding any range takes the layers' indexes, whose round trips need not wait for those of the traces.
+      for (const lowers of [memory, disk]) warm(lowers, [[0, 1]]).catch(() => {});
+      const [traces] = await Promise.all([
+        Promise.all(content.traces.map((id) => loadTrace(this.#store, id))),
+        content.memory && transfers.localFile(content.memory.state),
+      ]);
+      const memoryRanges = [
+        ...traces.flatMap((trace) => trace.firstAnswer),
+        ...traces.flatMap((trace) => trace.memory),
+      ];
+      const diskRanges = traces.flatMap((trace) => (content.memory ? trace.disk : [...trace.boot, ...trace.disk]));
+      await this.#background.abandonable(Promise.all([warm(memory, memoryRanges), warm(disk, diskRanges)]));
     });
   }
 

@@ -3,7 +3,6 @@ import { createHash, randomBytes } from "node:crypto";
 import { mkdtempDisposable, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import { setImmediate } from "node:timers/promises";
 import { LayerOpener } from "@varve/oci-lazy";
 import * as fc from "fast-check";
 import { afterAll, beforeAll, describe, expect, test, vi } from "vitest";
@@ -99,26 +98,30 @@ describe.each([
   });
 });
 
-/** Lets `scheduler` choose when each request reaches the store. */
-function scheduled(objects: ObjectStore, scheduler: fc.Scheduler): ObjectStore {
-  return new Proxy(objects, {
-    get(target, name: keyof ObjectStore) {
-      const member = target[name];
-      if (typeof member !== "function") return member;
-      return (...args: never[]) => scheduler.schedule(setImmediate()).then(() => Reflect.apply(member, target, args));
-    },
-  });
+/** Lets `scheduler` alone choose the order of requests, so that a seed replays it. */
+function scheduled(contents: Map<string, Buffer>, scheduler: fc.Scheduler): ObjectStore {
+  const inTurn = <T>(act: () => T) => scheduler.schedule(Promise.resolve()).then(act);
+  const listing = (folder: string) =>
+    [...contents.keys()].filter((key) => key.startsWith(folder)).map((key) => ({ key, size: 0, modifiedAt: 0 }));
+  const store: Partial<ObjectStore> = {
+    get: (key) => inTurn(() => contents.get(key)),
+    has: (key) => inTurn(() => contents.has(key)),
+    put: (key, bytes) => inTurn(() => void contents.set(key, Buffer.from(bytes))),
+    delete: (key) => inTurn(() => void contents.delete(key)),
+    list: (folder) => inTurn(() => listing(folder)),
+  };
+  return store as ObjectStore;
 }
 
 test("in any order of requests, a collector never deletes a blob that another server publishes", async () => {
   const outcomes = { deletedFirst: 0, spared: 0 };
-  const race = fc.asyncProperty(fc.scheduler(), fc.nat(8), async (scheduler, headStart) => {
-    using objects = await openObjectStore(join(directory, newId()));
-    const id = await Repository.identify(objects);
+  const race = fc.asyncProperty(fc.scheduler(), fc.nat(6), async (scheduler, headStart) => {
+    const id = "repository";
+    const objects = new Map([[keys.header, encodeDocument({ id })]]);
     const [publisher, collector] = ["p", "c"].map((name) => new Repository(scheduled(objects, scheduler), id, name));
     const bytes = Buffer.from("garbage that is about to be wanted again");
     const digest = digestOf(bytes);
-    await objects.put(keys.blob(digest), bytes);
+    objects.set(keys.blob(digest), bytes);
 
     const publish = async () => {
       for (let step = 0; step < headStart; step++) await publisher.objects.has(keys.header);
@@ -131,9 +134,9 @@ test("in any order of requests, a collector never deletes a blob that another se
       Promise.all([sweepBlobs(collector, new Survey(collector), [digest]), publish()]),
     );
     outcomes[deleted.length > 0 ? "deletedFirst" : "spared"]++;
-    expect(await objects.has(keys.blob(digest))).toBe(true);
+    expect(objects.has(keys.blob(digest))).toBe(true);
   });
-  await fc.assert(race, { seed: 1, numRuns: 40 });
+  await fc.assert(race, { seed: 1, numRuns: 60 });
   expect(Math.min(outcomes.deletedFirst, outcomes.spared)).toBeGreaterThan(0);
 });
 

@@ -86,7 +86,7 @@ test("after a power loss a synced capture is whole, and a half-synced one is nev
     const layer = JSON.parse(String(records.prepare(sql).get(torn.sandboxId)?.content)).memory.layers.at(-1);
     records.prepare("update blobs set synced = 0, stored = 0 where id = ?").run(layer);
     records.exec("update blobs set synced = 0 where stored");
-    for (const { id } of records.prepare("select id from blobs where not synced and local_bytes is not null").all()) {
+    for (const { id } of records.prepare("select id from blobs where not synced and local_bytes > 0").all()) {
       await truncate(join(server.directory, "blobs", String(id)), 5000);
     }
   }

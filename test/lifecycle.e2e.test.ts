@@ -214,7 +214,7 @@ test("300 cycles stay under 32 layers, and lose nothing", { timeout: 900_000 }, 
 });
 
 test("a pool hands out loaded VMs, refills, keeps to its memory, and lets go of a deleted template", async () => {
-  await using pooled = await TestServer.start({ args: ["--pool-size", "50", "--pool-memory", "100MiB"] });
+  await using pooled = await TestServer.start({ args: ["--pool-size", "50", "--pool-memory", "200MiB"] });
   const settled = () =>
     eventually(async () => {
       const before = vmsOf(pooled.directory);
@@ -223,14 +223,15 @@ test("a pool hands out loaded VMs, refills, keeps to its memory, and lets go of 
       expect(vmsOf(pooled.directory)).toEqual(before);
       return before.map(({ pid }) => pid);
     });
+  const [dying] = await settled();
+  process.kill(dying, "SIGKILL");
   const loaded = await settled();
-  expect(loaded.length).toBeGreaterThan(1);
+  expect(loaded).not.toContain(dying);
   expect(loaded.length).toBeLessThan(20);
 
-  process.kill(loaded[0], "SIGKILL");
   const sandbox = await Sandbox.create(pooled.sdk);
   expect(await sh(sandbox, "echo $HOSTNAME")).toBe(sandbox.sandboxId);
-  expect((await settled()).length).toBeGreaterThan(2);
+  await eventually(() => expect(vmsOf(pooled.directory).filter(({ pid }) => !loaded.includes(pid))).not.toEqual([]));
   await pooled.varve("template", "rm", "base");
   await eventually(() => expect(vmsOf(pooled.directory)).toHaveLength(1));
   expect(loaded).toContain(vmsOf(pooled.directory)[0].pid);

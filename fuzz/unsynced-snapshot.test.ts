@@ -1,14 +1,17 @@
 import assert from "node:assert/strict";
+import { mkdtempDisposable, readFile } from "node:fs/promises";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
 import { describe, expect, test } from "vitest";
-import { Disk } from "../packages/overlaybd/src/index.ts";
+import { Disk, mergeLayers } from "../packages/overlaybd/src/index.ts";
 import { snapshotSurvivedOn } from "../packages/overlaybd/src/upper/recovery.ts";
 import { Random } from "./random.ts";
 import { SimulatedMachine } from "./simulated-machine.ts";
 
 const SIZE = 8192;
 
-/** A flushed disk of ones, overwritten with twos and sealed with no sync. */
-async function sealedDisk(seed: number) {
+/** A flushed disk of `flushedByte`, overwritten with twos and sealed with no sync. */
+async function sealedDisk(seed: number, flushedByte = 1) {
   const machine = new SimulatedMachine(new Random(seed));
   const open = async (...paths: string[]): Promise<Disk> => {
     const { files } = machine;
@@ -17,7 +20,7 @@ async function sealedDisk(seed: number) {
   };
   const survived = () => machine.complete(snapshotSurvivedOn(machine.files, "/upper", "/layers/a"));
   const disk = await open();
-  disk.write(0, SIZE, Buffer.alloc(SIZE, 1));
+  disk.write(0, SIZE, Buffer.alloc(SIZE, flushedByte));
   await machine.complete(disk.flush());
   disk.write(0, SIZE, Buffer.alloc(SIZE, 2));
   await machine.complete(disk.snapshot("/layers/a"));
@@ -37,6 +40,29 @@ describe.each([1, 2, 3])("with seed %i", (seed) => {
     expect(await survived()).toBe(true);
     machine.restart(true);
     expect(await contents(await open("/layers/a"))).toEqual(Buffer.alloc(SIZE, 2));
+  });
+
+  test.each([
+    { later: false, what: "a snapshot" },
+    { later: true, what: "two snapshots" },
+  ])("a kill undoes nothing in the merge of $what that outlasted a power loss", async ({ later }) => {
+    // Zeros have no slot to overwrite, so the flushed index lacks the twos.
+    const { machine, disk, open } = await sealedDisk(seed, 0);
+    const paths = later ? ["/layers/a", "/layers/b"] : ["/layers/a"];
+    if (later) {
+      disk.write(0, SIZE, Buffer.alloc(SIZE, 3));
+      await machine.complete(disk.snapshot("/layers/b"));
+    }
+    machine.restart(false);
+    for (const path of paths)
+      expect(await machine.complete(snapshotSurvivedOn(machine.files, "/upper", path))).toBe(true);
+    machine.restart(true);
+    await using scratch = await mkdtempDisposable(join(tmpdir(), "varve-fuzz-"));
+    const merged = join(scratch.path, "merged");
+    await mergeLayers((await open(...paths)).lowers, merged);
+    machine.install("/merged", await readFile(merged));
+    machine.restart(false);
+    expect(await contents(await open("/merged"))).toEqual(Buffer.alloc(SIZE, later ? 3 : 2));
   });
 
   test("a snapshot whose sync failed is refused, and the next flush is a true one", async () => {

@@ -80,10 +80,13 @@ export class Upper {
       ...stacked.map((generation) => ({ generation, isLayer: true, layerPath: pathOf(layerOf(generation)) })),
       ...generations.map((generation) => ({ generation, isLayer: false })),
     ];
-    undo.move();
     const upper = new Upper(place, lock, active, superseded, found.flushed);
     upper.#unused = unused;
-    if (unused.reduce((sum, { length }) => sum + length, 0) >= UNUSED_BYTES_MAX) upper.flush().catch(() => {});
+    // A stacked generation may be back at its last flush, and so older than the lowers. Once a merge took its UUID away,
+    // the next opener would copy it over them. Whether it is cannot be told after an opener that was killed, so it goes.
+    if (stacked.length > 0) await upper.flush();
+    else if (unused.reduce((sum, { length }) => sum + length, 0) >= UNUSED_BYTES_MAX) upper.flush().catch(() => {});
+    undo.move();
     return upper;
   }
 

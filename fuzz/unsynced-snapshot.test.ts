@@ -59,7 +59,7 @@ describe.each([1, 2, 3])("with seed %i", (seed) => {
     machine.restart(true);
     await using scratch = await mkdtempDisposable(join(tmpdir(), "varve-fuzz-"));
     const merged = join(scratch.path, "merged");
-    await mergeLayers((await open(...paths)).lowers, merged);
+    await mergeLayers((await open(...paths)).lowers, merged, { uuid: "139a74bd-37ee-4dc4-8ded-f4649631f780" });
     machine.install("/merged", await readFile(merged));
     machine.restart(false);
     expect(await contents(await open("/merged"))).toEqual(Buffer.alloc(SIZE, later ? 3 : 2));

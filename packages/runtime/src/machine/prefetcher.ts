@@ -44,8 +44,6 @@ export class Prefetcher {
       this.#fetching.add(key);
       cleanup.defer(() => this.#fetching.delete(key));
       cleanup.use(blobs.lease(blobsOf(content)));
-      // Finding any range takes the layers' indexes, whose round trips need not wait for those of the traces.
-      for (const lowers of [memory, disk]) warm(lowers, [[0, 1]]).catch(() => {});
       const [traces] = await Promise.all([
         Promise.all(content.traces.map((id) => loadTrace(this.#store, id))),
         content.memory && transfers.localFile(content.memory.state),

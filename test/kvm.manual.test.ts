@@ -1,3 +1,7 @@
+// Run it with: npm run test:lab -- test/kvm.manual.test.ts
+//
+// It is not among the default suites. Starting and ending KVM guests makes the kernel patch its scheduler, and an
+// emulated lab with several CPUs sometimes panics on that ("Oops: int3").
 import assert from "node:assert/strict";
 import { mkdtempDisposable } from "node:fs/promises";
 import { tmpdir } from "node:os";

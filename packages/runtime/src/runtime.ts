@@ -4,7 +4,7 @@ import { BlockDaemon } from "@varve/ublk";
 import pLimit from "p-limit";
 import { type Logger, pino } from "pino";
 import { Background } from "./async/background.ts";
-import { within } from "./async/settle.ts";
+import { waitAtMost } from "./async/settle.ts";
 import { codeOf, messageOf, RuntimeError } from "./errors.ts";
 import { lazyBootFiles } from "./host/boot-files.ts";
 import { defaultCacheDirectory } from "./host/cache.ts";
@@ -151,7 +151,7 @@ export class Runtime implements AsyncDisposable {
     // The repository's form has checksums, and beside it the capture's own files only take room.
     const own = new Set(blobsOf(content));
     if (!host.store.repository.objects.offNode) await host.store.sweeper.evict((id) => own.has(id));
-    await within(CONNECT_MS, host.prefetcher.connect(), () => new Error()).catch(() => {});
+    await waitAtMost(CONNECT_MS, host.prefetcher.connect());
     pools.open();
   }
 

@@ -20,3 +20,8 @@ export async function within<T>(
   using _abort = signal && addAbortListener(signal, () => reject(signal.reason));
   return await Promise.race([work, late]);
 }
+
+/** Gives `work` up to `ms` to settle, and ignores its outcome. */
+export async function waitAtMost(ms: number, work: Promise<unknown>): Promise<void> {
+  await within(ms, work, () => new Error()).catch(() => {});
+}

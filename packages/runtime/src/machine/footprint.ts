@@ -3,7 +3,7 @@ import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import type { LayerLocation } from "@varve/oci-lazy";
 import type { Attachment, AttachRequest } from "@varve/ublk";
-import { within } from "../async/settle.ts";
+import { waitAtMost } from "../async/settle.ts";
 import { codeOf, RuntimeError } from "../errors.ts";
 import type { Vm } from "../vmm/vmm.ts";
 import type { Host } from "./host.ts";
@@ -65,7 +65,7 @@ export class Footprint implements AsyncDisposable {
   async [Symbol.asyncDispose](): Promise<void> {
     const { daemon, store, background } = this.#host;
     // A VM that is stuck in a read dies only once its detach has ended that read.
-    await within(EXIT_MS, this.vm?.kill() ?? Promise.resolve(), () => new Error()).catch(() => {});
+    await waitAtMost(EXIT_MS, this.vm?.kill() ?? Promise.resolve());
     const detach = ({ id }: Attachment): Promise<void> =>
       daemon.detach(id).catch((error) => {
         if (codeOf(error) !== "DEVICE_NOT_FOUND") throw error;

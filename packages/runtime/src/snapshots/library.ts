@@ -1,5 +1,5 @@
 import { diffStacks, type FileChange, type Layer, type LayerLocation, publishImage } from "@varve/oci-lazy";
-import { within } from "../async/settle.ts";
+import { waitAtMost } from "../async/settle.ts";
 import { describeSnapshot, type SnapshotInfo } from "../info.ts";
 import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
@@ -41,7 +41,7 @@ export class Library {
   /** Newest first. */
   async list(query: LibraryQuery): Promise<SnapshotInfo[]> {
     const { host, catalog } = this.#parts;
-    if (host.store.shared) await within(REFRESH_WAIT_MS, catalog.refresh(), () => new Error()).catch(() => {});
+    if (host.store.shared) await waitAtMost(REFRESH_WAIT_MS, catalog.refresh());
     if (query.name === undefined) return host.store.snapshots.page(query).map((record) => this.#describe(record));
     const named = catalog.known(query.name);
     const matches = named?.kind === query.kind && (query.sandboxId ?? named.sandboxId) === named.sandboxId;

@@ -1,5 +1,6 @@
 // What the runtime tells its callers.
-import type { Content, Settings } from "./model.ts";
+import type { Content } from "./content.ts";
+import type { Settings } from "./model.ts";
 import type { Publisher } from "./snapshots/publisher.ts";
 import type { SandboxRecord } from "./store/sandbox-records.ts";
 import type { SnapshotRecord } from "./store/snapshots.ts";

@@ -1,6 +1,7 @@
+import type { Content } from "../content.ts";
 import { newToken } from "../ids.ts";
 import type { Identity } from "../machine/agent-link.ts";
-import type { Content, Settings } from "../model.ts";
+import type { Settings } from "../model.ts";
 
 /** A capture keeps the sandbox's variables, since the processes in it were started with them. */
 export function withEnvironment(content: Content, { env }: Settings): Content {

@@ -1,10 +1,11 @@
+import { blobsOf, type Content } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { newId, newToken } from "../ids.ts";
 import { describeSandbox, describeSnapshot, type SandboxInfo, type SnapshotInfo } from "../info.ts";
 import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
-import { blobsOf, type Content, type Settings } from "../model.ts";
+import type { Settings } from "../model.ts";
 import { type Catalog, snapshotNotFound } from "../snapshots/catalog.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { Templates } from "../snapshots/templates.ts";

@@ -1,10 +1,10 @@
 // The steps of a capture that concern the guest and its memory.
 import { statfsSync } from "node:fs";
 import { allOrFirstFailure, within } from "../async/settle.ts";
+import type { Content } from "../content.ts";
 import { diskIsFull, messageOf, RuntimeError, storageFull } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { AGENT_PROTOCOL_VERSION } from "../guest/protocol.ts";
-import type { Content } from "../model.ts";
 import type { MachineRecord } from "../store/machine-records.ts";
 import type { Vm } from "../vmm/vmm.ts";
 import type { Host } from "./host.ts";

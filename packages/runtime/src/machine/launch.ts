@@ -1,9 +1,9 @@
 import { join } from "node:path";
 import { allOrFirstFailure } from "../async/settle.ts";
+import type { Content } from "../content.ts";
 import { codeOf, damagedLayer, messageOf, RuntimeError, storageFull } from "../errors.ts";
 import { AGENT_PROTOCOL_VERSION } from "../guest/protocol.ts";
 import { newId } from "../ids.ts";
-import type { Content } from "../model.ts";
 import { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
 import { Machine } from "./machine.ts";

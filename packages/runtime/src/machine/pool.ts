@@ -1,6 +1,6 @@
 import { within } from "../async/settle.ts";
+import { blobsOf } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
-import { blobsOf } from "../model.ts";
 import { snapshotNotFound } from "../snapshots/catalog.ts";
 import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
 import type { Host } from "./host.ts";

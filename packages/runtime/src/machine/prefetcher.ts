@@ -1,6 +1,6 @@
 import type { Attachment, BlockDaemon } from "@varve/ublk";
 import type { Background } from "../async/background.ts";
-import { blobsOf, type Content } from "../model.ts";
+import { blobsOf, type Content } from "../content.ts";
 import { keys } from "../repository/documents.ts";
 import type { Store } from "../store/store.ts";
 import { sha256 } from "../store/transfers.ts";

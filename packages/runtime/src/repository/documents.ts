@@ -1,8 +1,9 @@
 // The repository's keys and documents. No object but a `used/` or `images/` one is ever rewritten, so a deletion cannot
 // destroy another server's later write.
 import { z } from "zod";
+import { contentSchema } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
-import { contentSchema, settingsSchema } from "../model.ts";
+import { settingsSchema } from "../model.ts";
 
 export const REPOSITORY_VERSION = 1;
 

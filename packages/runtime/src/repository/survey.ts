@@ -1,5 +1,5 @@
 import pLimit from "p-limit";
-import { blobsOf } from "../model.ts";
+import { blobsOf } from "../content.ts";
 import {
   digestOfBlobKey,
   imageDocumentSchema,

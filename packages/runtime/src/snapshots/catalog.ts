@@ -1,9 +1,9 @@
 import pLimit from "p-limit";
 import type { Background } from "../async/background.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
+import { type Content, mapBlobs } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { ID_PATTERN } from "../ids.ts";
-import { type Content, mapBlobs } from "../model.ts";
 import {
   keys,
   lastPart,

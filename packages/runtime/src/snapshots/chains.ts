@@ -1,4 +1,4 @@
-import type { Content } from "../model.ts";
+import type { Content } from "../content.ts";
 
 export type ChainKind = "disk" | "memory";
 

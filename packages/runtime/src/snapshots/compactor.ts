@@ -3,7 +3,7 @@ import { Layer, mergeLayers } from "@varve/overlaybd";
 import pLimit from "p-limit";
 import type { Background } from "../async/background.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
-import type { Content } from "../model.ts";
+import type { Content } from "../content.ts";
 import type { Store } from "../store/store.ts";
 import { type ChainKind, isLong, type Merge, ownLayers, runLength, withMerge } from "./chains.ts";
 

@@ -1,9 +1,9 @@
 import { diffStacks, type FileChange, type Layer, type LayerLocation, publishImage } from "@varve/oci-lazy";
 import { waitAtMost } from "../async/settle.ts";
+import { blobsOf } from "../content.ts";
 import { describeSnapshot, type SnapshotInfo } from "../info.ts";
 import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
-import { blobsOf } from "../model.ts";
 import type { Lease } from "../store/blobs.ts";
 import { documentKey, type SnapshotQuery, type SnapshotRecord } from "../store/snapshots.ts";
 import { type Catalog, snapshotNotFound } from "./catalog.ts";

@@ -4,6 +4,7 @@ import { type ImageConfig, type ImageProgress, prepareImage } from "@varve/oci-l
 import pLimit from "p-limit";
 import { KeyedQueue } from "../async/keyed-queue.ts";
 import { within } from "../async/settle.ts";
+import { blobsOf, type Content } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { BASE_IMAGE_VERSION, ensureBaseImage } from "../host/base-image.ts";
@@ -13,7 +14,6 @@ import type { Host } from "../machine/host.ts";
 import { launch, whyNotRunnable } from "../machine/launch.ts";
 import { LOGIN_SHELL } from "../machine/pool.ts";
 import { saveTrace } from "../machine/traces.ts";
-import { blobsOf, type Content } from "../model.ts";
 import type { Lease } from "../store/blobs.ts";
 import { canonicalName, checkedName } from "../store/names.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";

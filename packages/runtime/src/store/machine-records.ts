@@ -1,4 +1,4 @@
-import { blobsOf, type Content } from "../model.ts";
+import { blobsOf, type Content } from "../content.ts";
 import type { Blobs } from "./blobs.ts";
 import type { Database } from "./database.ts";
 

@@ -1,4 +1,5 @@
-import { blobsOf, type Content, type Durability } from "../model.ts";
+import { blobsOf, type Content } from "../content.ts";
+import type { Durability } from "../model.ts";
 import { type Binding, keys } from "../repository/documents.ts";
 import type { Blobs } from "./blobs.ts";
 import type { Database } from "./database.ts";

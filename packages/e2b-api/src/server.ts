@@ -11,7 +11,6 @@ import { createDataPlane } from "./envd/index.ts";
 /** Longer than SDKs keep an idle connection, so that the server never closes one that is being reused. */
 const KEEP_ALIVE_MS = 640_000;
 const HEADERS_MS = 60_000;
-const CONTROL_BODY_MS = 60_000;
 /** Thousands of clients may connect in the same instant. */
 const BACKLOG = 8192;
 
@@ -85,8 +84,6 @@ export class ApiServer implements AsyncDisposable {
     this.#ready.resolve({
       request: (request, response) => {
         if (data.handles(request)) return void data.handle(request, response);
-        const stalled = setTimeout(() => request.complete || request.destroy(), CONTROL_BODY_MS);
-        response.once("close", () => clearTimeout(stalled));
         control.routing(request, response);
       },
       upgrade: (request, socket, head) => {

@@ -1,11 +1,13 @@
 import type { Runtime } from "@varve/runtime";
 import Fastify, { type FastifyBaseLogger, type FastifyInstance, LogController } from "fastify";
+import type { ZodTypeProvider } from "fastify-type-provider-zod";
+import { z } from "zod";
+import { DEFAULT_TEAM } from "../keys/caller.ts";
+import { BODY_BYTES_MAX, readJsonBodies } from "./bodies.ts";
 import { errorBody, HttpError } from "./errors.ts";
-import { addJobRoutes } from "./job-routes.ts";
-import { addSandboxRoutes } from "./sandbox-routes.ts";
-import { addSnapshotRoutes } from "./snapshot-routes.ts";
+import { useSchemas } from "./openapi.ts";
+import { addRoutes } from "./routes.ts";
 
-const BODY_BYTES_MAX = 2 ** 20;
 const PARAMETER_CHARACTERS_MAX = 1024;
 
 export interface ControlPlaneOptions {
@@ -26,22 +28,21 @@ export async function createControlPlane({
     loggerInstance: logger,
     logController: new LogController({ disableRequestLogging: true }),
     bodyLimit: BODY_BYTES_MAX,
+    exposeHeadRoutes: false,
     routerOptions: { maxParamLength: PARAMETER_CHARACTERS_MAX },
     frameworkErrors: (error, _request, reply) => {
       reply.raw
         .writeHead(400, { "content-type": "application/json" })
         .end(JSON.stringify({ code: 400, message: error.message }));
     },
-  });
+  }).withTypeProvider<ZodTypeProvider>();
 
-  // Some clients name JSON on a request that has no body.
-  const parseJson = app.getDefaultJsonParser("error", "error");
-  app.addContentTypeParser<string>("application/json", { parseAs: "string" }, (request, body, done) =>
-    body === "" ? done(null, undefined) : parseJson(request, body, done),
-  );
-
+  readJsonBodies(app);
+  app.decorateRequest("caller");
   app.addHook("onRequest", async (request) => {
-    if (request.routeOptions.url === "/health") return;
+    const { access } = request.routeOptions.config;
+    if (access === "open" || access === "token") return;
+    request.caller = { team: DEFAULT_TEAM, admin: true };
     const given = request.headers["x-api-key"];
     if (typeof given === "string" && isApiKey(given)) return;
     const fault = given === undefined ? "The request has no API key" : "The API key is wrong";
@@ -58,10 +59,10 @@ export async function createControlPlane({
     throw new HttpError(404, `This server has no route ${request.method} ${request.url.split("?")[0]}.`);
   });
 
-  app.get("/health", async () => ({ status: "ok" }));
-  addSandboxRoutes(app, runtime.sandboxes, domain);
-  addSnapshotRoutes(app, runtime);
-  addJobRoutes(app, runtime);
+  await useSchemas(app);
+  const health = { summary: "Whether the server answers", response: { 200: z.object({ status: z.literal("ok") }) } };
+  app.get("/health", { config: { access: "open" }, schema: health }, async () => ({ status: "ok" as const }));
+  addRoutes(app, { runtime, domain });
   await app.ready();
   return app;
 }

@@ -1,6 +1,6 @@
 import type { RuntimeErrorCode } from "@varve/runtime";
 import type { FastifyBaseLogger } from "fastify";
-import { ZodError } from "zod";
+import { ZodError, z } from "zod";
 
 const RUNTIME_STATUSES: Record<RuntimeErrorCode, number> = {
   BAD_REQUEST: 400,
@@ -22,11 +22,11 @@ const RUNTIME_STATUSES: Record<RuntimeErrorCode, number> = {
 };
 
 /** SDKs read `code` as the status. */
-export interface ErrorBody {
-  readonly code: number;
-  readonly message: string;
-  readonly error_code?: string;
-}
+export const errorSchema = z
+  .object({ code: z.int(), message: z.string(), error_code: z.string().optional() })
+  .meta({ id: "Error", description: "A refusal or a failure" });
+
+export type ErrorBody = z.infer<typeof errorSchema>;
 
 export class HttpError extends Error {
   readonly statusCode: number;

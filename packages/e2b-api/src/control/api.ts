@@ -1,0 +1,59 @@
+// What a file of routes needs. A route's zod schemas check its requests, type its handler and describe it in OpenAPI.
+import type { Runtime } from "@varve/runtime";
+import type {
+  FastifyBaseLogger,
+  FastifyInstance,
+  RawReplyDefaultExpression,
+  RawRequestDefaultExpression,
+  RawServerDefault,
+} from "fastify";
+import type { ZodTypeProvider } from "fastify-type-provider-zod";
+import { z } from "zod";
+import type { Caller } from "../keys/caller.ts";
+
+/**
+ * Who may call a route: any key (the default), an admin key, or anybody. A `token` route takes no key, and itself
+ * checks a token or a signature, with 401 for a bad one.
+ */
+export type Access = "team" | "admin" | "token" | "open";
+
+declare module "fastify" {
+  interface FastifyContextConfig {
+    access?: Access;
+    /** Set by `addStreamingRoutes`. */
+    streamsBody?: boolean;
+  }
+  interface FastifyRequest {
+    /** Only on routes that take a key. */
+    caller: Caller;
+  }
+}
+
+export type Api = FastifyInstance<
+  RawServerDefault,
+  RawRequestDefaultExpression,
+  RawReplyDefaultExpression,
+  FastifyBaseLogger,
+  ZodTypeProvider
+>;
+
+export interface RouteContext {
+  readonly runtime: Runtime;
+  /** Sandboxes' ports are at `PORT-ID.DOMAIN`. */
+  readonly domain: string;
+}
+
+/** The schema of a 204. */
+export const noContent = z.undefined().describe("Done");
+
+/** Routes that read `request.raw` themselves. A body may have any type and size, and take any time while it moves. */
+export function addStreamingRoutes(api: Api, add: (api: Api) => void): void {
+  api.register(async (scope) => {
+    scope.removeAllContentTypeParsers();
+    scope.addContentTypeParser("*", (_request, _payload, done) => done(null));
+    scope.addHook("onRoute", (route) => {
+      route.config = { ...route.config, streamsBody: true };
+    });
+    add(scope.withTypeProvider<ZodTypeProvider>());
+  });
+}

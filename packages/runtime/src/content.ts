@@ -4,6 +4,36 @@ import { vmmIdentitySchema } from "./vmm/vmm.ts";
 
 export const textMapSchema = z.record(z.string(), z.string());
 
+const mountSchema = z.object({
+  /** In the guest. */
+  path: z.string(),
+  /** The directory of the drive that shows there. By default its root. */
+  subPath: z.string().optional(),
+  /** A read-only drive's mounts are read-only without this. */
+  readOnly: z.boolean().optional(),
+});
+
+export type Mount = z.infer<typeof mountSchema>;
+
+/** An ext4 file system in a bay of the machine's rack, which the guest knows as `/dev/vdbBAY`. */
+function driveSchema<Blob extends z.ZodType>(blob: Blob) {
+  return z.object({
+    name: z.string(),
+    bay: z.int().min(1),
+    sizeMiB: z.int().min(1),
+    /** Bottom first. */
+    layers: z.array(blob).min(1),
+    /** How many of the bottom layers compaction leaves alone. */
+    sharedLayers: z.int().min(0),
+    readOnly: z.boolean(),
+    mounts: z.array(mountSchema),
+    /** The drive is this volume in the sandbox `holder`. In any other it is a private copy. */
+    volume: z.object({ id: z.string(), holder: z.string(), generation: z.int() }).optional(),
+  });
+}
+
+export type Drive<Blob = string> = z.infer<ReturnType<typeof driveSchema<z.ZodType<Blob>>>>;
+
 /** All that it takes to start a machine. `blob` is how it refers to a file: by a local ID, or by a digest. */
 export function contentSchema<Blob extends z.ZodType>(blob: Blob) {
   return z.object({
@@ -18,6 +48,7 @@ export function contentSchema<Blob extends z.ZodType>(blob: Blob) {
     disk: z.array(blob).min(1),
     /** How many of the disk's bottom layers are the template's, which many share and compaction leaves alone. */
     sharedDiskLayers: z.int().min(0),
+    drives: z.array(driveSchema(blob)).optional(),
     /** Without it, a start is a boot. */
     memory: z
       .object({ layers: z.array(blob).min(1), state: blob, vmm: vmmIdentitySchema, agentProtocol: z.int() })
@@ -32,10 +63,11 @@ export type Content<Blob = string> = z.infer<ReturnType<typeof contentSchema<z.Z
 export type BlobKind = "disk" | "memory" | "file";
 
 export function mapBlobs<From, To>(content: Content<From>, map: (blob: From, kind: BlobKind) => To): Content<To> {
-  const { disk, memory, traces } = content;
+  const { disk, drives, memory, traces } = content;
   return {
     ...content,
     disk: disk.map((blob) => map(blob, "disk")),
+    drives: drives?.map((drive) => ({ ...drive, layers: drive.layers.map((blob) => map(blob, "disk")) })),
     memory: memory && {
       ...memory,
       layers: memory.layers.map((blob) => map(blob, "memory")),
@@ -45,6 +77,7 @@ export function mapBlobs<From, To>(content: Content<From>, map: (blob: From, kin
   };
 }
 
-export function blobsOf<Blob>({ disk, memory, traces }: Content<Blob>): Blob[] {
-  return [...disk, ...(memory ? [...memory.layers, memory.state] : []), ...traces];
+export function blobsOf<Blob>({ disk, drives = [], memory, traces }: Content<Blob>): Blob[] {
+  const driveLayers = drives.flatMap((drive) => drive.layers);
+  return [...disk, ...driveLayers, ...(memory ? [...memory.layers, memory.state] : []), ...traces];
 }

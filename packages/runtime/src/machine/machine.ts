@@ -33,9 +33,9 @@ export interface CaptureOptions {
 
 /** A VM on its stacks. It knows nothing of sandboxes. */
 export class Machine implements MergeTaker, AsyncDisposable {
+  readonly footprint: Footprint;
+  readonly vm: Vm;
   readonly #host: Host;
-  readonly #footprint: Footprint;
-  readonly #vm: Vm;
   readonly #disk: MachineDisk;
   /** Captures, merges and destruction take turns. */
   readonly #turn = pLimit(1);
@@ -45,8 +45,8 @@ export class Machine implements MergeTaker, AsyncDisposable {
 
   constructor(host: Host, footprint: Footprint, vm: Vm, disk: Attachment, record: MachineRecord) {
     this.#host = host;
-    this.#footprint = footprint;
-    this.#vm = vm;
+    this.footprint = footprint;
+    this.vm = vm;
     this.#disk = new MachineDisk(host, footprint, disk);
     this.#record = record;
     host.compactor.machines.add(this);
@@ -73,22 +73,22 @@ export class Machine implements MergeTaker, AsyncDisposable {
 
   /** Calls `listener` with the reason if the VM ends by itself. */
   onDeath(listener: (reason: RuntimeError) => void): void {
-    void this.#vm.exited.then(async () => {
+    void this.vm.exited.then(async () => {
       if (!this.#ended) listener(await this.#causeOfDeath());
     });
   }
 
   /** Gives a launched machine its identity, and resolves at the agent's first answer. */
   async start(identity: Identity): Promise<Guest> {
-    this.#link = new AgentLink(this.#vm, identity);
+    this.#link = new AgentLink(this.vm, identity);
     try {
       const guest = await this.#link.guest();
       // Asked now, so that a capture need not.
-      this.#vm.memory().catch(() => {});
+      this.vm.memory().catch(() => {});
       return guest;
     } catch (error) {
       const died = await Promise.race([
-        this.#vm.exited.then(() => true),
+        this.vm.exited.then(() => true),
         setTimeout(EXIT_NOTICE_MS, false, { ref: false }),
       ]);
       throw died ? await this.#causeOfDeath() : error;
@@ -97,22 +97,22 @@ export class Machine implements MergeTaker, AsyncDisposable {
 
   /** Halts a started machine until `wake`. */
   park(): Promise<void> {
-    return this.#vm.stop();
+    return this.vm.stop();
   }
 
   /** Lets a parked machine run, with the variables of the sandbox that it becomes, and resolves when it answers. */
   async wake(env: Record<string, string>): Promise<void> {
     this.#link?.setEnvironment(env);
-    await Promise.all([this.#vm.resume(), this.guest().then((guest) => guest.setClock())]);
+    await Promise.all([this.vm.resume(), this.guest().then((guest) => guest.setClock())]);
   }
 
   /** Undoes whatever a capture had done when its server died. It does not wait for the guest. */
   async recover(identity: Identity): Promise<void> {
-    this.#link = new AgentLink(this.#vm, identity, { adopted: true });
+    this.#link = new AgentLink(this.vm, identity, { adopted: true });
     const disk = this.#disk.initialLayers(this.content.disk);
     // Usually nothing has changed, and then a full disk must not matter.
     if (disk.join() !== this.content.disk.join()) this.#save({ ...this.content, disk });
-    await this.#vm.resume();
+    await this.vm.resume();
     // Connecting sets its clock and thaws its disk.
     this.#host.background.run("reach an adopted guest", () => this.#host.background.abandonable(this.guest()));
   }
@@ -140,7 +140,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
 
   /** Since its launch. */
   async touchedMemory(): Promise<Range[]> {
-    return (await readPageMap(await this.#vm.memory())).touched;
+    return (await readPageMap(await this.vm.memory())).touched;
   }
 
   /** Since its launch. It can be asked once. */
@@ -161,20 +161,20 @@ export class Machine implements MergeTaker, AsyncDisposable {
 
   /** The memory that is this VM's alone. */
   privateBytes(): number {
-    const status = readFileSync(`/proc/${this.#vm.pid}/status`, "utf8");
+    const status = readFileSync(`/proc/${this.vm.pid}/status`, "utf8");
     return Number(/^RssAnon:\s*(\d+)/m.exec(status)?.[1] ?? 0) * 1024;
   }
 
   /** Ends the VM and frees all that it had. Its streams end with `reason`. */
   destroy(reason: RuntimeError): Promise<void> {
     this.#end(reason);
-    return this.#turn(() => this.#footprint[Symbol.asyncDispose]());
+    return this.#turn(() => this.footprint[Symbol.asyncDispose]());
   }
 
   /** Lets go of the VM, which runs on for the next server. */
   release(reason: RuntimeError): void {
     this.#end(reason);
-    this.#vm.release();
+    this.vm.release();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -200,11 +200,11 @@ export class Machine implements MergeTaker, AsyncDisposable {
       // Thawed first, so that what starts from the capture has nothing to undo.
       await frozen?.[Symbol.asyncDispose]();
       undo.defer(() => this.#runAgain());
-      await this.#vm.stop();
+      await this.vm.stop();
     } else undo.use(frozen);
 
     const sealing = this.#disk.seal(this.content.disk).then((disk) => this.#save({ ...this.content, disk }));
-    const saving = memory ? saveMemory(this.#host, this.#vm, this.#record, lease.id) : undefined;
+    const saving = memory ? saveMemory(this.#host, this.vm, this.#record, lease.id) : undefined;
     const [, saved] = await allOrFirstFailure([sealing, saving]);
     const trace = saveTrace(
       store.blobs,
@@ -225,7 +225,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
   }
 
   async #runAgain(): Promise<void> {
-    await this.#vm.resume();
+    await this.vm.resume();
     // Its clock stood still. Commands follow on the same channel, so none overtakes this.
     this.#link
       ?.guest()
@@ -239,7 +239,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
   }
 
   async #causeOfDeath(): Promise<RuntimeError> {
-    const [lastWords, deviceError] = await Promise.all([this.#vm.exited, this.#footprint.deviceError()]);
+    const [lastWords, deviceError] = await Promise.all([this.vm.exited, this.footprint.deviceError()]);
     if (deviceError) return damagedLayer(deviceError);
     return new RuntimeError(
       "VM_FAILED",

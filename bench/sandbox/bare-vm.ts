@@ -81,7 +81,7 @@ export async function startBareVm(snapshot: PlainSnapshot): Promise<BareVm> {
   const state = cleanup.adopt(openSync(snapshot.statePath, "r"), closeSync);
 
   const startedAt = performance.now();
-  const child = spawn(LAUNCHER, [...SOCKETS, "--", program, ...args], {
+  const child = spawn(LAUNCHER, ["", ...SOCKETS, "--", program, ...args], {
     cwd: directory,
     stdio: ["ignore", "ignore", "inherit", "pipe", state],
   });

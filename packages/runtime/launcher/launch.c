@@ -1,16 +1,21 @@
-// varve-launch SOCKET... -- PROGRAM [ARGUMENT...]
+// varve-launch NAMESPACE SOCKET... -- PROGRAM [ARGUMENT...]
 //
 // Prepares a process for a VMM and becomes it. Each SOCKET listens on a descriptor from 10 upwards, and descriptor 3
 // is closed once they all do, so the parent connects at once and never polls.
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/audit.h>
 #include <linux/filter.h>
+#include <linux/if_tun.h>
 #include <linux/seccomp.h>
+#include <net/if.h>
+#include <sched.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -18,7 +23,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { READY_FD = 3, FIRST_SOCKET_FD = 10 };
+enum { READY_FD = 3, TAP_FD = 9, FIRST_SOCKET_FD = 10 };
 
 static void check(int succeeded, const char *what) {
   if (succeeded) return;
@@ -53,12 +58,20 @@ static void skip_fallocate(void) {
   check(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0, "seccomp");
 }
 
+static void enter_network(const char *path) {
+  check((*path ? setns(open(path, O_RDONLY | O_CLOEXEC), CLONE_NEWNET) : unshare(CLONE_NEWNET)) == 0, "network");
+  struct ifreq request = {.ifr_name = "tap0", .ifr_flags = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR};
+  int fd = open("/dev/net/tun", O_RDWR | O_CLOEXEC);
+  check(fd >= 0 && ioctl(fd, TUNSETIFF, &request) == 0 && dup2(fd, TAP_FD) == TAP_FD, "tap0");
+}
+
 int main(int argc, char **argv) {
   umask(077);
-  int next = 1;
-  for (; next < argc && strcmp(argv[next], "--") != 0; next++) listen_on(argv[next], FIRST_SOCKET_FD + next - 1);
+  int next = 2;
+  for (; next < argc && strcmp(argv[next], "--") != 0; next++) listen_on(argv[next], FIRST_SOCKET_FD + next - 2);
   errno = EINVAL;
   check(++next < argc, "no program after --");
+  enter_network(argv[1]);
   close(READY_FD);
   // A huge page would make one written byte cost, and be captured as, 2 MiB.
   check(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0, "disabling huge pages");

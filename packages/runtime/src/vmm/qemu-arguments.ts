@@ -1,7 +1,7 @@
 import { basename } from "node:path";
 import { AGENT_PORT_NAME } from "../guest/protocol.ts";
 import type { HostCpu } from "./host-cpu.ts";
-import type { BootRequest, LoadRequest, VmShape } from "./vmm.ts";
+import { type BootRequest, GUEST_MAC, type LoadRequest, type VmDisk, type VmShape } from "./vmm.ts";
 
 /** The version of the devices below. Snapshots hold it, so a changed device needs a new one beside this. */
 export const QEMU_HARDWARE = 1;
@@ -9,7 +9,9 @@ export const QEMU_HARDWARE = 1;
 /** The launcher listens on these, in the VM's directory, at descriptors from 10 upwards. */
 export const SOCKETS = ["qmp", "agent", "console"] as const;
 export const STATE_FD = 4;
+const TAP_FD = 9;
 const FIRST_SOCKET_FD = 10;
+export const DISKS = ["root", "rack"] as const;
 
 /** A smaller cache of translated code saves memory, but at 32 MiB Python runs three times slower. */
 const TRANSLATION_CACHE_MIB = 64;
@@ -26,35 +28,49 @@ export function cpuArguments(cpu: HostCpu): { accelerator: string; model: string
   return { accelerator: `tcg,tb-size=${TRANSLATION_CACHE_MIB}`, model: "max", without };
 }
 
-function machineArguments(shape: VmShape, cpu: HostCpu, memoryBackend: string): string[] {
-  const { accelerator, model, without } = cpuArguments(cpu);
-  const disk = {
-    "node-name": "root",
-    driver: shape.disk.frontEnd === "ublk" ? "host_device" : "file",
-    filename: shape.disk.path,
+function diskArguments(name: (typeof DISKS)[number], disk: VmDisk | undefined): string[] {
+  const backend = disk && {
+    driver: disk.frontEnd === "ublk" ? "host_device" : "file",
+    filename: disk.path,
     locking: "off",
     cache: { direct: true },
     // On a file a discard is a `fallocate`, which the launcher skips.
-    discard: shape.disk.frontEnd === "ublk" ? "unmap" : "ignore",
+    discard: disk.frontEnd === "ublk" ? "unmap" : "ignore",
   };
+  const node = { "node-name": name, ...(backend ?? { driver: "null-co", "read-zeroes": true }) };
+  const device = `virtio-blk-device,id=${name},drive=${name},write-zeroes=off,werror=enospc`;
+  return ["-blockdev", JSON.stringify(node), "-device", device];
+}
+
+function machineArguments(shape: VmShape, cpu: HostCpu, memoryBackend: string): string[] {
+  const { accelerator, model, without } = cpuArguments(cpu);
   return [
     ["-name", processMarker(shape.directory)],
     ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"],
     ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"],
     ["-accel", accelerator, "-cpu", [model, ...without.map((feature) => `${feature}=off`)].join(",")],
     ["-machine", "microvm,memory-backend=ram,suppress-vmdesc=on"],
-    ["-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=off"],
+    ["-global", "migration.send-configuration=off"],
+    // A modern device saves the state of 1,024 queues, used or not.
+    ["-global", "virtio-mmio.force-legacy=on"],
     ["-smp", `${shape.cpuCount}`, "-m", `${shape.memoryMiB}M`],
     ["-object", `${memoryBackend},id=ram,size=${shape.memoryMiB}M,share=off,dump=off`],
     SOCKETS.flatMap((id, index) => ["-chardev", `socket,id=${id},fd=${FIRST_SOCKET_FD + index},server=on,wait=off`]),
     ["-mon", "chardev=qmp,mode=control", "-serial", "chardev:console"],
-    ["-blockdev", JSON.stringify(disk), "-device", "virtio-blk-device,drive=root,write-zeroes=off,werror=enospc"],
+    diskArguments("root", shape.disk),
+    diskArguments("rack", shape.rack),
+    [
+      "-netdev",
+      `tap,id=net,fd=${TAP_FD}`,
+      "-device",
+      `virtio-net-device,netdev=net,mac=${GUEST_MAC},guest_announce=off`,
+    ],
     ["-device", "virtio-serial-device,max_ports=2", "-device", `virtserialport,chardev=agent,name=${AGENT_PORT_NAME}`],
     ["-device", "virtio-balloon-device,free-page-reporting=on"],
   ].flat();
 }
 
-function kernelCommandLine(cpu: HostCpu): string {
+function kernelCommandLine(cpu: HostCpu, extra: readonly string[] = []): string {
   const options = ["console=ttyS0", "quiet", "panic=-1", "reboot=t", "pci=off", "transparent_hugepage=never"];
   // Freezing the disk for a snapshot waits out three grace periods.
   options.push("rcupdate.rcu_expedited=1");
@@ -66,13 +82,20 @@ function kernelCommandLine(cpu: HostCpu): string {
     // Code at a new address is translated anew, which makes a login shell four times slower.
     options.push("norandmaps");
   }
-  return options.join(" ");
+  return [...options, ...extra].join(" ");
 }
 
 export function bootArguments(request: BootRequest, cpu: HostCpu): string[] {
   return [
     ...machineArguments(request, cpu, "memory-backend-ram"),
-    ...["-kernel", request.kernelPath, "-initrd", request.initramfsPath, "-append", kernelCommandLine(cpu)],
+    ...[
+      "-kernel",
+      request.kernelPath,
+      "-initrd",
+      request.initramfsPath,
+      "-append",
+      kernelCommandLine(cpu, request.extraArguments),
+    ],
   ];
 }
 

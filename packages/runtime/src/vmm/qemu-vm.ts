@@ -6,13 +6,13 @@ import { stripVTControlCharacters } from "node:util";
 import type { ProcessHandle } from "@varve/native";
 import { z } from "zod";
 import { RuntimeError } from "../errors.ts";
-import type { SOCKETS } from "./qemu-arguments.ts";
+import { OutputTail } from "./output-tail.ts";
+import { DISKS, type SOCKETS } from "./qemu-arguments.ts";
 import { holdWrites, untilSilent } from "./qemu-port.ts";
 import { Qmp } from "./qmp.ts";
-import type { MemoryRegion, Vm } from "./vmm.ts";
+import type { DiskLimits, MemoryRegion, MemoryUse, Vm, VmConsole } from "./vmm.ts";
 
 export const LOG_FILE = "vmm.log";
-const CONSOLE_CHARACTERS_KEPT = 8192;
 const LAST_LINES = 4;
 /** Plain RAM at any memory size, above the firmware's windows. */
 const PROBE_ADDRESS = 0x100000;
@@ -44,8 +44,7 @@ export class QemuVm implements Vm {
   readonly #process: ProcessHandle;
   readonly #directory: string;
   readonly #qmp: Qmp;
-  readonly #console: Socket;
-  #consoleTail = "";
+  readonly #console: OutputTail;
   #agent: Socket | undefined;
   #heldWrites: Disposable | undefined;
   #memory: MemoryRegion | undefined;
@@ -55,11 +54,8 @@ export class QemuVm implements Vm {
     this.#process = process;
     this.#directory = directory;
     this.#qmp = new Qmp(qmp);
-    this.#console = console.setEncoding("utf8").on("data", (text: string) => {
-      this.#consoleTail = (this.#consoleTail + text).slice(-CONSOLE_CHARACTERS_KEPT);
-    });
-    const consoleClosed = new Promise((resolve) => console.once("close", resolve));
-    this.exited = Promise.all([process.exited, consoleClosed]).then(() => this.#lastWords());
+    this.#console = new OutputTail(console);
+    this.exited = Promise.all([process.exited, this.#console.closed]).then(() => this.#lastWords());
   }
 
   /** Takes over `process`, and ends it if it cannot be reached. */
@@ -113,6 +109,25 @@ export class QemuVm implements Vm {
     return this.#memory;
   }
 
+  async limitDisks({ bytesPerSecond: bps = 0, operationsPerSecond: iops = 0 }: DiskLimits): Promise<void> {
+    const limits = { group: "disks", bps, iops, bps_rd: 0, bps_wr: 0, iops_rd: 0, iops_wr: 0 };
+    await Promise.all(DISKS.map((id) => this.#qmp.execute("block_set_io_throttle", { id, ...limits })));
+  }
+
+  console(): VmConsole {
+    return this.#console;
+  }
+
+  memoryUse(): MemoryUse {
+    try {
+      const status = readFileSync(`/proc/${this.pid}/status`, "utf8");
+      const privateBytes = Number(/^RssAnon:\s*(\d+)/m.exec(status)?.[1] ?? 0) * 1024;
+      return { privateBytes, chargedBytes: privateBytes };
+    } catch {
+      return { privateBytes: 0, chargedBytes: 0 };
+    }
+  }
+
   async kill(): Promise<void> {
     this.#process.kill("SIGKILL");
     await this.exited;
@@ -120,12 +135,12 @@ export class QemuVm implements Vm {
 
   release(): void {
     this.#qmp.close();
-    this.#console.destroy();
+    this.#console.close();
     this.#process[Symbol.dispose]();
   }
 
   #lastWords(): string {
-    const console = lastLines(this.#consoleTail);
+    const console = lastLines(this.#console.tail());
     // A panic's cause lies within a page of registers and stack.
     const causes = console.filter((line) => /BUG|Oops|RIP:|Kernel panic|varve-agent:/.test(line));
     const said = (causes.length > 0 ? causes : console).slice(-LAST_LINES);

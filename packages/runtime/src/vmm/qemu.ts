@@ -12,7 +12,7 @@ import { type HostCpu, inspectHostCpu } from "./host-cpu.ts";
 import { bootArguments, cpuArguments, loadArguments, processMarker, QEMU_HARDWARE, SOCKETS } from "./qemu-arguments.ts";
 import { LOG_FILE, QemuVm } from "./qemu-vm.ts";
 import { Qmp } from "./qmp.ts";
-import type { BootRequest, LoadRequest, Vm, Vmm, VmmIdentity } from "./vmm.ts";
+import type { BootRequest, LoadRequest, Vm, Vmm, VmmIdentity, VmShape } from "./vmm.ts";
 
 export const LAUNCHER = join(import.meta.dirname, "../../build/varve-launch");
 
@@ -88,11 +88,11 @@ export class Qemu implements Vmm {
   }
 
   boot(request: BootRequest): Promise<Vm> {
-    return this.#launch(request.directory, bootArguments(request, this.#cpu));
+    return this.#launch(request, bootArguments(request, this.#cpu));
   }
 
   load(request: LoadRequest): Promise<Vm> {
-    return this.#launch(request.directory, loadArguments(request, this.#cpu), request.statePath);
+    return this.#launch(request, loadArguments(request, this.#cpu), request.statePath);
   }
 
   async adopt(parent: string): Promise<Map<string, Vm>> {
@@ -108,11 +108,12 @@ export class Qemu implements Vmm {
     return adopted;
   }
 
-  async #launch(directory: string, args: string[], statePath?: string): Promise<QemuVm> {
+  async #launch(shape: VmShape, args: string[], statePath?: string): Promise<QemuVm> {
+    const { directory, networkNamespace = "" } = shape;
     using descriptors = new DisposableStack();
     const log = descriptors.adopt(openSync(join(directory, LOG_FILE), "a"), closeSync);
     const state = statePath === undefined ? [] : [descriptors.adopt(openSync(statePath, "r"), closeSync)];
-    const child = spawn(LAUNCHER, [...SOCKETS, "--", this.#program, ...args], {
+    const child = spawn(LAUNCHER, [networkNamespace, ...SOCKETS, "--", this.#program, ...args], {
       cwd: directory,
       detached: true,
       env: {},

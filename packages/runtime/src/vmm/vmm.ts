@@ -15,17 +15,34 @@ export const vmmIdentitySchema = z.object({
 
 export type VmmIdentity = z.infer<typeof vmmIdentitySchema>;
 
+/** The tap in a VM's network namespace. It must be persistent, with one queue and no owner. */
+export const TAP_NAME = "tap0";
+/** Every guest has this one, so that clones need no change. */
+export const GUEST_MAC = "06:00:00:00:00:02";
+
+export interface VmDisk {
+  readonly path: string;
+  readonly frontEnd: FrontEnd;
+}
+
 export interface VmShape {
   /** The VM's own empty directory, by which it is found again after a restart. */
   readonly directory: string;
   readonly cpuCount: number;
   readonly memoryMiB: number;
-  readonly disk: { readonly path: string; readonly frontEnd: FrontEnd };
+  /** The guest's /dev/vda. */
+  readonly disk: VmDisk;
+  /** The guest's /dev/vdb. By default an empty disk. */
+  readonly rack?: VmDisk;
+  /** The path of a namespace that holds the tap. By default a new one, which leads nowhere. */
+  readonly networkNamespace?: string;
 }
 
 export interface BootRequest extends VmShape {
   readonly kernelPath: string;
   readonly initramfsPath: string;
+  /** Added to the kernel's command line. */
+  readonly extraArguments?: readonly string[];
 }
 
 export interface LoadRequest extends VmShape {
@@ -39,6 +56,26 @@ export interface MemoryRegion {
   readonly pid: number;
   readonly address: number;
   readonly size: number;
+}
+
+/** For reads and writes together. What is left out has no limit. */
+export interface DiskLimits {
+  readonly bytesPerSecond?: number;
+  readonly operationsPerSecond?: number;
+}
+
+/** What the guest has written to its serial port since this server reached it. The text is the guest's, and hostile. */
+export interface VmConsole {
+  /** The last few thousand characters. */
+  tail(): string;
+  listen(listener: (text: string) => void): Disposable;
+}
+
+export interface MemoryUse {
+  /** What is this VM's alone, and is freed when it ends. */
+  readonly privateBytes: number;
+  /** That, and the page cache that it was the first to touch. */
+  readonly chargedBytes: number;
 }
 
 export interface Vm {
@@ -56,6 +93,11 @@ export interface Vm {
   /** Writes a stopped VM's state, without its memory. */
   saveState(path: string): Promise<void>;
   memory(): Promise<MemoryRegion>;
+  /** Replaces the limits. A VM starts with none, whatever its snapshot's had. */
+  limitDisks(limits: DiskLimits): Promise<void>;
+  console(): VmConsole;
+  /** Zeros for a VM that has ended. */
+  memoryUse(): MemoryUse;
   /** Resolves when the process has ended. */
   kill(): Promise<void>;
   /** Lets go of the VM, which runs on. */

@@ -15,7 +15,7 @@ import {
 import { canonicalName } from "../store/names.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";
 import type { Store } from "../store/store.ts";
-import { BASE_TEMPLATE, isBuiltIn } from "./base.ts";
+import { isBuiltIn } from "./base.ts";
 
 const CONCURRENT_READS = 16;
 const USE_MARK_MS = 60_000;
@@ -24,12 +24,12 @@ const USE_MARK_MS = 60_000;
 export class Catalog {
   readonly #store: Store;
   readonly #background: Background;
-  readonly #ownBaseName: string;
+  readonly #hostTag: string;
   readonly #markedAt = new Map<string, number>();
   #refreshing: Promise<void> | undefined;
 
-  constructor(store: Store, background: Background, ownBaseName: string) {
-    this.#ownBaseName = ownBaseName;
+  constructor(store: Store, background: Background, hostTag: string) {
+    this.#hostTag = hostTag;
     this.#store = store;
     this.#background = background;
   }
@@ -39,7 +39,7 @@ export class Catalog {
     const { snapshots } = this.#store;
     const name = canonicalName(reference) ?? "";
     const snapshot = snapshots.get(name) ?? snapshots.get(snapshots.bindingsOf(name)[0]?.snapshotId ?? "");
-    if (name === BASE_TEMPLATE && isBuiltIn(snapshot)) return this.known(this.#ownBaseName) ?? snapshot;
+    if (isBuiltIn(snapshot) && !name.includes(":")) return this.known(`${name}:${this.#hostTag}`) ?? snapshot;
     return snapshot?.kind === "pause" ? undefined : snapshot;
   }
 

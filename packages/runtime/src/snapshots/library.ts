@@ -6,6 +6,7 @@ import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
 import type { Lease } from "../store/blobs.ts";
 import { documentKey, type SnapshotQuery, type SnapshotRecord } from "../store/snapshots.ts";
+import { isBuiltIn } from "./base.ts";
 import { type Catalog, snapshotNotFound } from "./catalog.ts";
 import type { Publisher } from "./publisher.ts";
 import type { PullRequest, Templates } from "./templates.ts";
@@ -38,13 +39,27 @@ export class Library {
     return this.#describe(await this.#parts.catalog.get(reference));
   }
 
+  /** Asks only this server's records, which may not yet have what another has just published. */
+  known(reference: string): SnapshotInfo | undefined {
+    const record = this.#parts.catalog.known(reference);
+    return record && this.#describe(record);
+  }
+
+  /** Whether the name is that of a built-in template, which a create makes if it is not there yet. */
+  isOffered(name: string): boolean {
+    return this.#parts.templates.offers(name);
+  }
+
   /** Newest first. */
   async list(query: LibraryQuery): Promise<SnapshotInfo[]> {
     const { host, catalog } = this.#parts;
     if (host.store.shared) await waitAtMost(REFRESH_WAIT_MS, catalog.refresh());
     if (query.name === undefined) return host.store.snapshots.page(query).map((record) => this.#describe(record));
     const named = catalog.known(query.name);
-    const matches = named?.kind === query.kind && (query.sandboxId ?? named.sandboxId) === named.sandboxId;
+    const matches =
+      named?.kind === query.kind &&
+      (query.sandboxId ?? named.sandboxId) === named.sandboxId &&
+      ((query.team ?? named.team) === named.team || isBuiltIn(named));
     return matches && !query.before ? [this.#describe(named)] : [];
   }
 

@@ -1,46 +1,46 @@
 import { createHash } from "node:crypto";
-import { availableParallelism, totalmem } from "node:os";
-import { type ImageConfig, type ImageProgress, prepareImage } from "@varve/oci-lazy";
+import { availableParallelism } from "node:os";
+import type { ImageProgress } from "@varve/oci-lazy";
 import pLimit from "p-limit";
 import { KeyedQueue } from "../async/keyed-queue.ts";
-import { within } from "../async/settle.ts";
-import { blobsOf, type Content } from "../content.ts";
-import { RuntimeError } from "../errors.ts";
-import type { Guest } from "../guest/index.ts";
+import { bake } from "../builds/bake.ts";
+import { type ImageContent, type ImageRequest, imageContent, type Shape } from "../builds/image-content.ts";
+import type { Content } from "../content.ts";
 import { BASE_IMAGE_VERSION, ensureBaseImage } from "../host/base-image.ts";
 import type { CacheOptions } from "../host/cache.ts";
 import { newId } from "../ids.ts";
 import type { Host } from "../machine/host.ts";
-import { launch, whyNotRunnable } from "../machine/launch.ts";
-import { LOGIN_SHELL } from "../machine/pool.ts";
-import { saveTrace } from "../machine/traces.ts";
+import { whyNotRunnable } from "../machine/launch.ts";
 import type { Lease } from "../store/blobs.ts";
 import { canonicalName, checkedName } from "../store/names.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";
-import { BASE_TEMPLATE, isBuiltIn, ownBaseName } from "./base.ts";
+import { BASE_TEMPLATE, BUILT_IN_RECIPE, hostTag, isBuiltIn } from "./base.ts";
 import { type Catalog, snapshotNotFound } from "./catalog.ts";
-import { ImageLayers } from "./image-layers.ts";
+import { DEFAULT_TEAM, type Details } from "./details.ts";
 import type { Publisher } from "./publisher.ts";
 
-const DEFAULT_MEMORY_MIB = 1024;
-const MEMORY_MIB_MIN = 128;
-const CPU_COUNT_MAX = 64;
-/** An image's own programs run in these steps, and may never end. */
-const STEP_MS = 120_000;
+type Commands = Pick<Details, "startCommand" | "readyCommand">;
 
-/** What most commands start. */
-const PYTHON = ["/bin/sh", "-c", "python3 -c pass"];
-
-export interface PullRequest {
+export interface PullRequest extends Shape, Commands {
   /** `docker://REF`, `oci:DIR[:TAG]`, `oci-archive:FILE`, `docker-archive:FILE`, or a bare reference. */
   readonly source: string;
+  /** As it is stored, with its team's prefix. */
   readonly name: string;
-  readonly cpuCount?: number;
-  readonly memoryMiB?: number;
-  readonly diskMiB?: number;
+  readonly team?: string;
   readonly signal?: AbortSignal;
   readonly onProgress?: (progress: Pick<ImageProgress, "label"> & Partial<ImageProgress>) => void;
 }
+
+/** A template that belongs to no team, and that the server makes when it is first asked for. */
+export interface BuiltInTemplate extends Shape, Commands {
+  readonly name: string;
+  /** When it changes, servers make the template again. */
+  readonly version: string | number;
+  /** Gives a source, as `pull` takes. It is called only when the template has to be made. */
+  image(cache: CacheOptions): Promise<string>;
+}
+
+export type Draft = Pick<SnapshotRecord, "team" | "recipe" | "details" | "content">;
 
 interface Parts {
   readonly host: Host;
@@ -49,176 +49,150 @@ interface Parts {
   readonly cache: CacheOptions;
 }
 
-function environmentOf({ env }: ImageConfig): Record<string, string> {
-  const pairs = env.filter((pair) => pair.indexOf("=") > 0);
-  return Object.fromEntries(pairs.map((pair) => [pair.slice(0, pair.indexOf("=")), pair.slice(pair.indexOf("=") + 1)]));
-}
+const BASE: BuiltInTemplate = {
+  name: BASE_TEMPLATE,
+  version: BASE_IMAGE_VERSION,
+  image: async (cache) => `oci:${await ensureBaseImage(cache)}`,
+};
 
-function checkShape(cpuCount: number, memoryMiB: number): void {
-  const hostMiB = Math.floor(totalmem() / 2 ** 20);
-  if (!Number.isInteger(cpuCount) || cpuCount < 1 || cpuCount > CPU_COUNT_MAX) {
-    throw new RuntimeError("BAD_REQUEST", `A template has 1 to ${CPU_COUNT_MAX} CPUs.`);
-  }
-  if (!Number.isInteger(memoryMiB) || memoryMiB < MEMORY_MIB_MIN || memoryMiB > hostMiB) {
-    throw new RuntimeError(
-      "BAD_REQUEST",
-      `A template has from ${MEMORY_MIB_MIN} MiB of memory to this host's ${hostMiB}.`,
-    );
-  }
-}
+export const fingerprintOf = (inputs: unknown): string =>
+  createHash("sha256").update(JSON.stringify(inputs)).digest("hex");
 
-/** Makes templates: boots an image once, and captures it. */
+/** Makes templates of images, and publishes every template. */
 export class Templates {
   readonly #parts: Parts;
   readonly #names = new KeyedQueue();
-  readonly #builds = pLimit(availableParallelism());
+  readonly #pulls = pLimit(availableParallelism());
+  readonly #builtIns = new Map([[BASE.name, BASE]]);
+  /** The IDs of the built-in templates that were found to be current. */
+  readonly #current = new Set<string>();
 
   constructor(parts: Parts) {
     this.#parts = parts;
   }
 
-  /** Finds a template or snapshot, and makes `base` again if it was deleted. */
+  register(template: BuiltInTemplate): void {
+    this.#builtIns.set(template.name, template);
+  }
+
+  /** Whether `obtain` would make a template of this name. */
+  offers(reference: string): boolean {
+    return this.#builtIns.has(canonicalName(reference) ?? "");
+  }
+
+  /** Finds a template or snapshot, and makes a built-in one that is missing or outdated. */
   async obtain(reference: string): Promise<SnapshotRecord> {
-    const found = await this.#parts.catalog.find(reference);
-    if (found) return found;
-    if (canonicalName(reference) === BASE_TEMPLATE) return this.ensureBase();
+    const { catalog } = this.#parts;
+    const builtIn = this.#builtIns.get(canonicalName(reference) ?? "");
+    const found = catalog.known(reference) ?? (await catalog.find(reference));
+    if (found && (!builtIn || !isBuiltIn(found) || this.#current.has(found.id))) return found;
+    if (builtIn) return this.#ensure(builtIn);
     throw snapshotNotFound(reference);
   }
 
-  /** Makes `base` unless it is current, or someone has given the name to an image of their own. */
   ensureBase(): Promise<SnapshotRecord> {
-    const { host, catalog, cache } = this.#parts;
-    return this.#names.run(BASE_TEMPLATE, async () => {
-      const recipe = `${BASE_TEMPLATE}:${BASE_IMAGE_VERSION}:${(await host.bootFiles()).fingerprint}`;
-      const common = await catalog.find(BASE_TEMPLATE);
-      if (common && !isBuiltIn(common)) return common;
-      const ownName = ownBaseName(host.vmm.identity);
-      const needsOwn = common && (whyNotRunnable(host, common.content) || catalog.known(ownName));
-      const name = needsOwn ? ownName : BASE_TEMPLATE;
-      const current = await catalog.find(name);
-      if (current?.recipe === recipe && !whyNotRunnable(host, current.content)) return current;
-      const source = `oci:${await ensureBaseImage(cache)}`;
-      cache.report(`building the template "${name}"`);
-      return this.#build({ source, name }, recipe);
-    });
+    return this.#ensure(BASE);
+  }
+
+  imageContent(source: string, request: ImageRequest, lease: Lease): Promise<ImageContent> {
+    return imageContent(this.#parts.host, source, request, lease);
   }
 
   /** The name moves only once the template is published. Pulling an unchanged image again boots nothing. */
   pull(request: PullRequest): Promise<SnapshotRecord> {
+    const { team = DEFAULT_TEAM } = request;
     const name = checkedName(request.name);
-    return this.#names.run(name, () => this.#builds(() => this.#build({ ...request, name })));
+    return this.#names.run(name, () => this.#pulls(() => this.#make({ ...request, name, team })));
+  }
+
+  /** Gives a template, which has no name yet, once the repository has it. */
+  async publish(draft: Draft): Promise<SnapshotRecord> {
+    const { publisher, host } = this.#parts;
+    const { snapshots } = host.store;
+    const head = { id: newId(), kind: "template", createdAt: Date.now(), offered: false } as const;
+    const template = { ...draft, ...head, durability: "captured" } as const;
+    using undo = new DisposableStack();
+    snapshots.insert(template);
+    undo.defer(() => snapshots.remove(template));
+    await publisher.sync(head.id);
+    await publisher.publish(head.id);
+    undo.move();
+    return { ...template, durability: "published" };
+  }
+
+  /** Moves the names to a published template. After a failure they are where they were, and a nameless template is gone. */
+  async name(template: SnapshotRecord, names: readonly string[]): Promise<void> {
+    const { publisher, host } = this.#parts;
+    const { database, snapshots } = host.store;
+    const { id } = template;
+    if (!snapshots.get(id)) throw snapshotNotFound(id);
+    const moving = names.filter((name) => snapshots.bindingsOf(name)[0]?.snapshotId !== id);
+    using undo = new DisposableStack();
+    undo.defer(() => {
+      for (const binding of snapshots.bindingsTo(id))
+        if (!binding.published && moving.includes(binding.name)) snapshots.unbind(binding);
+      if (template.kind === "template" && snapshots.bindingsTo(id).length === 0) snapshots.remove(template);
+    });
+    database.transaction(() => {
+      for (const name of moving) snapshots.bind(name, id);
+    });
+    await publisher.publish(id);
+    undo.move();
   }
 
   drained(): Promise<void> {
     return this.#names.drained();
   }
 
-  async #build(request: PullRequest, baseRecipe?: string): Promise<SnapshotRecord> {
-    const { host, catalog } = this.#parts;
-    // Emulated CPUs spin on each other's locks, and a second one mostly costs.
-    const defaultCpus = host.vmm.identity.accelerator === "kvm" ? 2 : 1;
-    const { source, name, cpuCount = defaultCpus, memoryMiB = DEFAULT_MEMORY_MIB, diskMiB, onProgress } = request;
-    checkShape(cpuCount, memoryMiB);
-    const signal = AbortSignal.any([host.background.signal, ...(request.signal ? [request.signal] : [])]);
-    signal.throwIfAborted();
-    using lease = host.store.blobs.lease();
-    const layers = new ImageLayers(host.store, lease, signal);
-    const image = await prepareImage(source, {
-      store: layers,
-      diskSize: diskMiB && diskMiB * 2 ** 20,
-      signal,
-      onProgress,
+  /** Makes the template unless it is current, or someone has given the name to one of their own. */
+  #ensure({ name: commonName, version, image, ...rest }: BuiltInTemplate): Promise<SnapshotRecord> {
+    const { host, catalog, cache } = this.#parts;
+    return this.#names.run(commonName, async () => {
+      const recipe = `${BUILT_IN_RECIPE}${commonName}:${version}:${(await host.bootFiles()).fingerprint}`;
+      const common = await catalog.find(commonName);
+      if (common && !isBuiltIn(common)) return common;
+      const ownName = `${commonName}:${hostTag(host.vmm.identity)}`;
+      const needsOwn = common && (whyNotRunnable(host, common.content) || catalog.known(ownName));
+      const name = needsOwn ? ownName : commonName;
+      let template = await catalog.find(name);
+      if (template?.recipe !== recipe || whyNotRunnable(host, template.content)) {
+        const source = await image(cache);
+        cache.report(`building the template "${name}"`);
+        template = await this.#make({ ...rest, source, name }, { recipe, source: commonName });
+      }
+      this.#current.add(template.id);
+      return template;
     });
-    const shape = { cpuCount, memoryMiB, diskMiB: Math.max(diskMiB ?? 0, Math.ceil(image.virtualSize / 2 ** 20)) };
+  }
 
-    // Layers that stay in a registry are read from that one.
-    const origins = image.layers.flatMap(({ location: at }) =>
-      at.type === "registry" ? [at.registry, at.repository] : [],
-    );
-    const inputs = JSON.stringify([image.digest, origins, shape, (await host.bootFiles()).fingerprint]);
-    const recipe = baseRecipe ?? createHash("sha256").update(inputs).digest("hex");
+  async #make(request: PullRequest, builtIn?: { recipe: string; source: string }): Promise<SnapshotRecord> {
+    const { host, catalog } = this.#parts;
+    const { source, name, team, startCommand, readyCommand, onProgress } = request;
+    const signal = AbortSignal.any([host.background.signal, ...(request.signal ? [request.signal] : [])]);
+    using lease = host.store.blobs.lease();
+    const { content: unbooted, needsGrowing } = await this.imageContent(source, request, lease);
+    const recipe = builtIn?.recipe ?? (await this.#recipeOf(unbooted, [team, startCommand, readyCommand]));
     const current = await catalog.find(name);
     if (current?.recipe === recipe && !whyNotRunnable(host, current.content)) {
       catalog.markUsed(current);
       return current;
     }
 
-    const disk: string[] = [];
-    for (const layer of image.layers) disk.push(await layers.blobOf(layer));
-    if (image.trace) {
-      const lowers = disk.map((layer) => host.store.blobs.locate(layer));
-      host.background.run("prefetch an image", () =>
-        host.background.abandonable(host.daemon.warm({ lowers, trace: image.trace })),
-      );
-    }
-    const { user, workingDir } = image.config;
-    const unbooted = {
-      ...shape,
-      image: { source: baseRecipe ? BASE_TEMPLATE : source, digest: image.digest },
-      defaults: { env: environmentOf(image.config), user, workingDir },
-      env: {},
-      disk,
-      sharedDiskLayers: disk.length,
-      traces: [],
-    };
     onProgress?.({ label: "Booting" });
-    const content = await this.#bootAndCapture(unbooted, image.virtualSize, lease, signal);
+    const details = { public: current?.details?.public, startCommand, readyCommand };
+    const image = { ...unbooted.image, source: builtIn?.source ?? source };
+    const content = await bake(host, { ...unbooted, image }, { details, needsGrowing, lease, signal });
     onProgress?.({ label: "Publishing" });
-    return await this.#publish(name, recipe, content);
+    const template = await this.publish({ team, recipe, details, content });
+    await this.name(template, [name]);
+    return template;
   }
 
-  async #bootAndCapture(unbooted: Content, imageBytes: number, lease: Lease, signal: AbortSignal): Promise<Content> {
+  async #recipeOf({ image, disk, cpuCount, memoryMiB, diskMiB }: Content, rest: unknown): Promise<string> {
     const { host } = this.#parts;
-    const identity = { hostname: "template", defaults: unbooted.defaults };
-    const step = <T>(work: Promise<T>): Promise<T> =>
-      within(STEP_MS, work, () => new RuntimeError("VM_FAILED", "The image's guest stopped answering."), signal);
-    // An image need not have the program.
-    const exercise = (guest: Guest, argv: string[]): Promise<unknown> => step(guest.run(argv).catch(() => {}));
-
-    let captured = unbooted;
-    await using booted = await launch(host, unbooted);
-    const guest = await step(booted.start(identity));
-    // An image that came as overlaybd has the size that it was converted with.
-    if (unbooted.diskMiB * 2 ** 20 > imageBytes) await step(guest.growDisk(unbooted.diskMiB * 2 ** 20));
-    await step(guest.prepareTemplate());
-    // What this reads into the guest's cache is then shared by all of the template's sandboxes.
-    for (const argv of [LOGIN_SHELL, PYTHON]) await exercise(guest, argv);
-    await booted.capture({ memory: true, wholeDisk: true, last: true }, (content) => {
-      host.store.blobs.pin(lease.id, blobsOf(content));
-      captured = { ...content, sharedDiskLayers: content.disk.length };
-    });
-    const boot = await booted.diskReads();
-
-    // A trial start proves that the capture restores, and shows what a start reads.
-    await using trial = await launch(host, captured);
-    const restored = await step(trial.start(identity));
-    const firstAnswer = await trial.touchedMemory();
-    for (const argv of [LOGIN_SHELL, PYTHON]) await exercise(restored, argv);
-    const trace = { firstAnswer, memory: await trial.touchedMemory(), disk: await trial.diskReads(), boot };
-    return { ...captured, traces: [saveTrace(host.store.blobs, lease.id, trace)] };
-  }
-
-  async #publish(name: string, recipe: string, content: Content): Promise<SnapshotRecord> {
-    const { publisher, host } = this.#parts;
-    const { snapshots } = host.store;
-    const id = newId();
-    const template = {
-      id,
-      kind: "template",
-      createdAt: Date.now(),
-      durability: "captured",
-      offered: false,
-      recipe,
-      content,
-    } as const;
-    using undo = new DisposableStack();
-    snapshots.insert(template);
-    undo.defer(() => snapshots.remove(template));
-    await publisher.sync(id);
-    await publisher.publish(id);
-    snapshots.bind(name, id);
-    await publisher.publish(id);
-    undo.move();
-    return { ...template, durability: "published" };
+    // Layers that stay in a registry are read from that one.
+    const origins = disk.map((layer) => host.store.blobs.get(layer).origin);
+    const { fingerprint } = await host.bootFiles();
+    return fingerprintOf([image.digest, origins, cpuCount, memoryMiB, diskMiB, fingerprint, rest]);
   }
 }

@@ -1,6 +1,7 @@
 import { blobsOf, type Content } from "../content.ts";
 import type { Durability } from "../model.ts";
 import { type Binding, keys } from "../repository/documents.ts";
+import type { Details } from "../snapshots/details.ts";
 import type { Blobs } from "./blobs.ts";
 import type { Database } from "./database.ts";
 import type { Removals } from "./removals.ts";
@@ -16,12 +17,17 @@ export interface SnapshotRecord {
   /** Whether other servers can take this pause, so that resuming it needs a claim. */
   readonly offered: boolean;
   readonly recipe?: string;
+  /** A built-in template has none, and nor has a pause, whose sandbox says. */
+  readonly team?: string;
+  readonly details?: Details;
   readonly content: Content;
 }
 
 export interface SnapshotQuery {
   readonly kind: SnapshotKind;
   readonly sandboxId?: string;
+  /** Gives that team's, and the built-in templates. */
+  readonly team?: string;
   readonly before?: { readonly createdAt: number; readonly id: string };
   readonly limit: number;
 }
@@ -37,6 +43,8 @@ interface Row {
   offered: number;
   recipe: string | null;
   content: string;
+  team: string | null;
+  details: string | null;
 }
 
 const fromRow = (row: Row): SnapshotRecord => ({
@@ -47,6 +55,8 @@ const fromRow = (row: Row): SnapshotRecord => ({
   durability: row.durability,
   offered: row.offered === 1,
   recipe: row.recipe ?? undefined,
+  team: row.team ?? undefined,
+  details: row.details === null ? undefined : JSON.parse(row.details),
   content: JSON.parse(row.content),
 });
 
@@ -74,12 +84,13 @@ export class Snapshots {
   }
 
   /** Newest first. */
-  page({ kind, sandboxId, before, limit }: SnapshotQuery): SnapshotRecord[] {
+  page({ kind, sandboxId, team, before, limit }: SnapshotQuery): SnapshotRecord[] {
     return this.#select(
       `where kind = ? and (created_at, id) < (?, ?) ${sandboxId === undefined ? "" : "and sandbox_id = ?"}
+       ${team === undefined ? "" : "and (team = ? or (team is null and kind = 'template'))"}
        order by created_at desc, id desc limit ?`,
       ...[kind, before?.createdAt ?? Number.MAX_SAFE_INTEGER, before?.id ?? ""],
-      ...(sandboxId === undefined ? [limit] : [sandboxId, limit]),
+      ...[sandboxId, team, limit].filter((value) => value !== undefined),
     );
   }
 
@@ -108,8 +119,10 @@ export class Snapshots {
     const { id, kind, sandboxId = null, createdAt, durability, offered, recipe = null, content } = snapshot;
     this.#database.transaction(() => {
       this.#database.run(
-        "insert into snapshots values (?, ?, ?, ?, ?, ?, ?, ?)",
+        `insert into snapshots (id, kind, sandbox_id, created_at, durability, offered, recipe, content, team, details)
+         values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)`,
         ...[id, kind, sandboxId, createdAt, durability, Number(offered), recipe, JSON.stringify(content)],
+        ...[snapshot.team ?? null, snapshot.details ? JSON.stringify(snapshot.details) : null],
       );
       this.#blobs.refer(id, blobsOf(content));
     });

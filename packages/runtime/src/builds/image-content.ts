@@ -1,0 +1,84 @@
+import { totalmem } from "node:os";
+import { type ImageConfig, type ImageOptions, prepareImage } from "@varve/oci-lazy";
+import type { Content } from "../content.ts";
+import { RuntimeError } from "../errors.ts";
+import type { Host } from "../machine/host.ts";
+import { ImageLayers } from "../snapshots/image-layers.ts";
+import type { Lease } from "../store/blobs.ts";
+
+const DEFAULT_MEMORY_MIB = 1024;
+const MEMORY_MIB_MIN = 128;
+const CPU_COUNT_MAX = 64;
+
+export interface Shape {
+  readonly cpuCount?: number;
+  readonly memoryMiB?: number;
+  readonly diskMiB?: number;
+}
+
+export type ImageRequest = Shape & Pick<ImageOptions, "signal" | "onProgress">;
+
+export interface ImageContent {
+  /** It has no memory, so launching it is a boot. */
+  readonly content: Content;
+  readonly config: ImageConfig;
+  /** Whether the device is larger than its file system, as an image that came as overlaybd has a fixed size. */
+  readonly needsGrowing: boolean;
+}
+
+/** Fills in the defaults, and refuses what no machine here could have. */
+export function checkedShape({ vmm }: Host, shape: Shape): { cpuCount: number; memoryMiB: number } {
+  // Emulated CPUs spin on each other's locks, and a second one mostly costs.
+  const { cpuCount = vmm.identity.accelerator === "kvm" ? 2 : 1, memoryMiB = DEFAULT_MEMORY_MIB } = shape;
+  const hostMiB = Math.floor(totalmem() / 2 ** 20);
+  if (!Number.isInteger(cpuCount) || cpuCount < 1 || cpuCount > CPU_COUNT_MAX) {
+    throw new RuntimeError("BAD_REQUEST", `A template has 1 to ${CPU_COUNT_MAX} CPUs.`);
+  }
+  if (!Number.isInteger(memoryMiB) || memoryMiB < MEMORY_MIB_MIN || memoryMiB > hostMiB) {
+    throw new RuntimeError(
+      "BAD_REQUEST",
+      `A template has from ${MEMORY_MIB_MIN} MiB of memory to this host's ${hostMiB}.`,
+    );
+  }
+  return { cpuCount, memoryMiB };
+}
+
+function environmentOf({ env }: ImageConfig): Record<string, string> {
+  const pairs = env.filter((pair) => pair.indexOf("=") > 0);
+  return Object.fromEntries(pairs.map((pair) => [pair.slice(0, pair.indexOf("=")), pair.slice(pair.indexOf("=") + 1)]));
+}
+
+/** Converts an image, or finds it converted. `lease` pins its layers. */
+export async function imageContent(
+  host: Host,
+  source: string,
+  request: ImageRequest,
+  lease: Lease,
+): Promise<ImageContent> {
+  const { diskMiB, onProgress } = request;
+  const shape = checkedShape(host, request);
+  const signal = AbortSignal.any([host.background.signal, ...(request.signal ? [request.signal] : [])]);
+  signal.throwIfAborted();
+  const store = new ImageLayers(host.store, lease, signal);
+  const image = await prepareImage(source, { store, diskSize: diskMiB && diskMiB * 2 ** 20, signal, onProgress });
+  const disk: string[] = [];
+  for (const layer of image.layers) disk.push(await store.blobOf(layer));
+  if (image.trace) {
+    const lowers = disk.map((layer) => host.store.blobs.locate(layer));
+    host.background.run("prefetch an image", () =>
+      host.background.abandonable(host.daemon.warm({ lowers, trace: image.trace })),
+    );
+  }
+  const { user, workingDir } = image.config;
+  const content = {
+    ...shape,
+    diskMiB: Math.max(diskMiB ?? 0, Math.ceil(image.virtualSize / 2 ** 20)),
+    image: { source, digest: image.digest },
+    defaults: { env: environmentOf(image.config), user, workingDir },
+    env: {},
+    disk,
+    sharedDiskLayers: disk.length,
+    traces: [],
+  };
+  return { content, config: image.config, needsGrowing: content.diskMiB * 2 ** 20 > image.virtualSize };
+}

@@ -1,6 +1,7 @@
 // What the runtime tells its callers.
 import type { Content } from "./content.ts";
 import type { Settings } from "./model.ts";
+import { isBuiltIn } from "./snapshots/base.ts";
 import type { Publisher } from "./snapshots/publisher.ts";
 import type { SandboxRecord } from "./store/sandbox-records.ts";
 import type { SnapshotRecord } from "./store/snapshots.ts";
@@ -36,6 +37,12 @@ export interface SnapshotInfo extends Resources {
   readonly id: string;
   readonly kind: "template" | "snapshot";
   readonly names: readonly string[];
+  /** A built-in template has none. */
+  readonly team?: string;
+  /** Whether every team may start it. */
+  readonly public: boolean;
+  /** Of the build that made it, if one did. */
+  readonly buildId?: string;
   readonly createdAt: number;
   readonly sandboxId?: string;
   readonly image: string;
@@ -81,6 +88,9 @@ export function describeSnapshot(store: Store, publisher: Publisher, record: Sna
     id,
     kind: record.kind === "template" ? "template" : "snapshot",
     names: store.snapshots.namesOf(id),
+    team: record.team,
+    public: isBuiltIn(record) || record.details?.public === true,
+    buildId: record.details?.buildId,
     createdAt,
     sandboxId,
     image: content.image.source,

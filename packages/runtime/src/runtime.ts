@@ -19,7 +19,7 @@ import type { Host } from "./machine/host.ts";
 import { WarmPools } from "./machine/pool.ts";
 import { Prefetcher } from "./machine/prefetcher.ts";
 import type { ExpiryPolicy } from "./repository/expiry.ts";
-import { BASE_TEMPLATE, ownBaseName } from "./snapshots/base.ts";
+import { BASE_TEMPLATE, hostTag } from "./snapshots/base.ts";
 import { Catalog } from "./snapshots/catalog.ts";
 import { type Collection, type CollectOptions, Collector, type RepositoryUsage } from "./snapshots/collector.ts";
 import { Compactor } from "./snapshots/compactor.ts";
@@ -104,7 +104,7 @@ export class Runtime implements AsyncDisposable {
     const bootFiles = lazyBootFiles(cache, directory.scratch, options.kernelDirectory);
     const prefetcher = new Prefetcher(store, daemon, background);
     const host: Host = { store, daemon, vmm, compactor, prefetcher, background, logger, bootFiles };
-    const catalog = new Catalog(store, background, ownBaseName(vmm.identity));
+    const catalog = new Catalog(store, background, hostTag(vmm.identity));
     const publisher = new Publisher(store, compactor, background);
     const transitions = new Transitions(host, publisher, catalog);
     const templates = new Templates({ host, catalog, publisher, cache });

@@ -4,6 +4,7 @@ import { z } from "zod";
 import { contentSchema } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { settingsSchema } from "../model.ts";
+import { detailsSchema } from "../snapshots/details.ts";
 
 export const REPOSITORY_VERSION = 1;
 
@@ -28,6 +29,8 @@ export const snapshotDocumentSchema = z.object({
   sandboxId: z.string().optional(),
   /** Says what a template was made from, so that making it again can be skipped. */
   recipe: z.string().optional(),
+  team: z.string().optional(),
+  details: detailsSchema.optional(),
   content: contentSchema(publishedBlobSchema),
 });
 

@@ -98,7 +98,7 @@ export class Publisher {
 
   async #publishContent(snapshot: SnapshotRecord): Promise<void> {
     const { blobs, transfers, removals, repository, snapshots } = this.#store;
-    const { id, kind, createdAt, sandboxId, recipe } = snapshot;
+    const { id, kind, createdAt, sandboxId, recipe, team, details } = snapshot;
     const key = documentKey(snapshot);
     using _lease = blobs.lease(blobsOf(snapshot.content));
     await repository.checkIdentity();
@@ -107,7 +107,7 @@ export class Publisher {
     await removals.turns.run(key, async () => {
       if (!this.#wanted(id)) return;
       if (kind === "pause") return this.#offer(snapshot, content);
-      await repository.objects.put(key, encodeDocument({ kind, createdAt, sandboxId, recipe, content }));
+      await repository.objects.put(key, encodeDocument({ kind, createdAt, sandboxId, recipe, team, details, content }));
       snapshots.setDurability(id, "published");
     });
   }

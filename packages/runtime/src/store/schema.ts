@@ -46,6 +46,8 @@ export const MIGRATIONS: readonly string[] = [
     durability text not null,
     offered integer not null,
     recipe text,
+    team text,
+    details text,
     content text not null
   ) strict;
   create index snapshots_by_sandbox on snapshots (sandbox_id);
@@ -59,6 +61,17 @@ export const MIGRATIONS: readonly string[] = [
     primary key (name, bound_at, snapshot_id)
   ) strict, without rowid;
   create index bindings_by_snapshot on bindings (snapshot_id);
+
+  create table builds (
+    id text primary key,
+    template text not null,
+    status text not null,
+    created_at integer not null,
+    body text not null,
+    log text
+  ) strict;
+  create index builds_by_template on builds (template, created_at);
+  create index builds_by_age on builds (created_at);
 
   create table sandboxes (
     id text primary key,

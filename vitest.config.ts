@@ -18,10 +18,11 @@ export default defineConfig({
         test: {
           name: "unit",
           include: ["{packages/*/test,fuzz,scripts}/**/*.test.ts"],
-          exclude: ["**/*.{e2e,lab}.test.ts"],
+          exclude: ["**/*.{e2e,lab,slow}.test.ts"],
         },
       },
       { extends: true, test: { name: "e2e", include: ["{packages/*/test,test}/**/*.e2e.test.ts"] } },
+      { extends: true, test: { name: "slow", include: ["{packages/*/test,test}/**/*.slow.test.ts"] } },
     ],
   },
 });

@@ -10,6 +10,7 @@ import { SYS } from "./linux.ts";
 import { freezeDisk, growDisk, reseed, setClock, setHostname, thawDisk } from "./machine.ts";
 import { type GuestMetrics, Meter } from "./metrics.ts";
 import { Processes } from "./processes.ts";
+import { dropCaches, startReclaim } from "./reclaim.ts";
 import type { SpawnOptions } from "./spawn.ts";
 import { connectTcp } from "./tcp.ts";
 
@@ -45,14 +46,15 @@ export class Guest {
   readonly defaults: ProcessDefaults;
   readonly processes: Processes;
   readonly files: Files;
-  readonly #channel: Channel;
+  /** @internal */
+  readonly channel: Channel;
   readonly #accounts: Accounts;
   readonly #meter: Meter;
   readonly #hostname: string;
 
   private constructor(channel: Channel, { defaults, hostname }: ConnectOptions) {
     this.defaults = defaults;
-    this.#channel = channel;
+    this.channel = channel;
     this.#accounts = new Accounts(channel);
     this.#meter = new Meter(channel);
     this.#hostname = hostname;
@@ -90,12 +92,12 @@ export class Guest {
 
   /** Resolves when the connection is over, for whatever reason. */
   get closed(): Promise<void> {
-    return this.#channel.closed;
+    return this.channel.closed;
   }
 
   /** Ends every request and stream with `GUEST_CLOSED` and the reason's message. Processes run on. */
   close(reason: string | Error = "The connection to the sandbox was closed."): void {
-    this.#channel.close(reason);
+    this.channel.close(reason);
   }
 
   async setClock(): Promise<void> {
@@ -114,15 +116,24 @@ export class Guest {
 
   /** Grows the root file system to `bytes`, which the device must have. Asking for less than it has is `EINVAL`. */
   growDisk(bytes: number): Promise<void> {
-    return growDisk(this.#channel, bytes);
+    return growDisk(this.channel, bytes);
   }
 
   /** Once, after an image's first boot. It may be repeated. */
   async prepareTemplate(): Promise<void> {
     const { account } = await this.user();
-    await prepareImage(this.#channel, account, this.defaults);
-    await listHostname(this.#channel, this.#hostname);
+    await prepareImage(this.channel, account, this.defaults);
+    await listHostname(this.channel, this.#hostname);
     await this.#perform((batch) => batch.call(SYS.sync, []));
+  }
+
+  /** What is cached now is the template's, and is kept. From here on, cache that goes cold is given back to the host. */
+  startReclaim(): Promise<void> {
+    return startReclaim(this.channel);
+  }
+
+  dropCaches(): Promise<void> {
+    return dropCaches(this.channel);
   }
 
   /** Spelled as in `ProcessDefaults`. With none, the default user. */
@@ -155,12 +166,12 @@ export class Guest {
 
   /** Connects to a port on the guest's loopback. `ECONNREFUSED` means that nothing listens there. */
   connectTcp(port: number): Promise<Duplex> {
-    return connectTcp(this.#channel, port);
+    return connectTcp(this.channel, port);
   }
 
   async #perform(plan: (batch: Batch) => void, inOrder = false): Promise<void> {
     const batch = new Batch();
     plan(batch);
-    await this.#channel.run(batch, { inOrder });
+    await this.channel.run(batch, { inOrder });
   }
 }

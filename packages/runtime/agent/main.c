@@ -1,4 +1,4 @@
-// The guest's PID 1.
+// The guest's first process, which stays PID 1 unless the image has an init to run.
 #include <errno.h>
 #include <malloc.h>
 #include <signal.h>
@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "agent.h"
+#include "init.h"
 
 // The kernel panics when PID 1 exits, which ends the VM with this line on its console.
 void fail(const char *action, const char *subject) {
@@ -41,6 +42,7 @@ int main(void) {
   umask(022);
 
   int channel = boot();
+  init_make_way();
   // A guest that is busy to the brim must still answer.
   setpriority(PRIO_PROCESS, 0, -20);
   loop_init();

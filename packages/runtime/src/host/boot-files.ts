@@ -1,16 +1,23 @@
-import { createHash } from "node:crypto";
+import { createHash, hash } from "node:crypto";
 import { readFile, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { buildInitramfs } from "../guest/initramfs.ts";
 import type { CacheOptions } from "./cache.ts";
 import { ifExists } from "./files.ts";
 import { checkKernelDirectory, ensureKernel } from "./kernel.ts";
+import { ensureSystemImage, systemDriveVersion } from "./system-drive.ts";
 
 export interface BootFiles {
   readonly kernelPath: string;
   readonly initramfsPath: string;
-  /** Changes with the kernel and with the agent. */
+  /** The OCI layout of the system drive. */
+  readonly systemImage: string;
+  /** Changes with the kernel, the agent and the system drive. */
   readonly fingerprint: string;
+}
+
+async function digestOf(path: string): Promise<string> {
+  return hash("sha256", await readFile(path));
 }
 
 /** Gives a function that prepares the files on its first call, and again only after a failure. */
@@ -24,9 +31,13 @@ export function lazyBootFiles(
     const initramfs = await buildInitramfs(directory);
     const initramfsPath = join(scratch, "initramfs");
     await writeFile(initramfsPath, initramfs);
-    const release = (await ifExists(readFile(join(directory, "release")))) ?? "";
-    const fingerprint = createHash("sha256").update(release).update(initramfs).digest("hex");
-    return { kernelPath: join(directory, "vmlinux"), initramfsPath, fingerprint };
+    const kernelPath = join(directory, "vmlinux");
+    // A kernel of the operator's own may name no release.
+    const release = (await ifExists(readFile(join(directory, "release"), "utf8"))) ?? (await digestOf(kernelPath));
+    const version = await systemDriveVersion(directory, release);
+    const systemImage = await ensureSystemImage(cache, directory, version);
+    const fingerprint = createHash("sha256").update(version).update(initramfs).digest("hex");
+    return { kernelPath, initramfsPath, systemImage, fingerprint };
   };
   let prepared: Promise<BootFiles> | undefined;
   return () => {

@@ -2,8 +2,8 @@ import { existsSync } from "node:fs";
 import { readdir, readFile, rename, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { RuntimeError } from "../errors.ts";
-import { DEBIAN_SUITE } from "./base-image.ts";
 import { type CacheOptions, ensureCached } from "./cache.ts";
+import { DEBIAN_SUITE } from "./debian-image.ts";
 import { namesIn } from "./files.ts";
 import { runProgram } from "./programs.ts";
 

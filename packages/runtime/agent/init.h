@@ -1,0 +1,4 @@
+#pragma once
+
+// If the kernel's command line asks for the image's own init, returns in a child and leaves PID 1 waiting to become it.
+void init_make_way(void);

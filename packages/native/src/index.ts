@@ -23,6 +23,7 @@ export {
 } from "./files.ts";
 export { MappedWriter } from "./mapped-writes.ts";
 export { createMemoryFile, Mapping } from "./mappings.ts";
+export { NetworkNamespace } from "./namespaces.ts";
 export { KEEPER_PROGRAM, PacketSocket } from "./packets.ts";
 export { type PageRun, scanPages } from "./pages.ts";
 export { ProcessHandle, readProcessMemory } from "./process.ts";

@@ -20,6 +20,8 @@ function absolute(location: LayerLocation): LayerLocation {
   return location.type === "file" ? { ...location, path: resolve(location.path) } : location;
 }
 
+const isFuseFile = ({ frontEnd, kind }: Attachment): boolean => frontEnd === "fuse" && kind !== "drive";
+
 /**
  * The client of one directory's block daemon. While a client is open it starts a dead daemon again; calls wait for that,
  * and take effect once. Failures are `DeviceError`s.
@@ -42,7 +44,7 @@ export class BlockDaemon implements AsyncDisposable {
     const upper = request.upper && resolve(request.upper);
     const lowers = request.lowers.map(absolute);
     const attachment = await this.#link.call("attach", { ...request, lowers, upper, id: randomUUID() });
-    if (attachment.frontEnd === "fuse") await refreshSize(attachment.path);
+    if (isFuseFile(attachment)) await refreshSize(attachment.path);
     return attachment;
   }
 
@@ -83,7 +85,7 @@ export class BlockDaemon implements AsyncDisposable {
    */
   async grow(id: string, size: number): Promise<Attachment> {
     const attachment = await this.#link.call("grow", { id, size });
-    if (attachment.frontEnd === "fuse") await refreshSize(attachment.path);
+    if (isFuseFile(attachment)) await refreshSize(attachment.path);
     return attachment;
   }
 

@@ -2,18 +2,30 @@ import type { LayerLocation } from "@varve/oci-lazy";
 
 export type FrontEnd = "ublk" | "fuse";
 
-/** A disk is served uncached. Memory is read-only, goes through the page cache, and can be mapped. */
-export type DeviceKind = "disk" | "memory";
+/**
+ * A disk is served uncached. Memory is read-only, goes through the page cache, and can be mapped. A rack is a disk with
+ * no layers, whose bays read as zeros until a drive is attached to them. A drive is a disk with no front end of its own.
+ */
+export type DeviceKind = "disk" | "memory" | "rack" | "drive";
+
+export interface Bay {
+  /** The rack's attachment. */
+  readonly rack: string;
+  /** From 1 to `BAYS`. The drive starts at this times `BAY_BYTES`. */
+  readonly number: number;
+}
 
 export interface AttachRequest {
   readonly kind: DeviceKind;
+  /** For a drive, and nothing else. */
+  readonly bay?: Bay;
   /** Bottom first. May be empty when `size` is given. */
   readonly lowers: readonly LayerLocation[];
   /** The directory of the writable layer, which is made if missing and reopened if not. Without it: read-only. */
   readonly upper?: string;
   /** In bytes. By default the stack's own. */
   readonly size?: number;
-  /** By default ublk for a disk where the kernel has it, and FUSE otherwise. */
+  /** By default ublk for a disk or a rack where the kernel has it, and FUSE otherwise. */
   readonly frontEnd?: FrontEnd;
   /** Free text that `list` gives back, by which an owner finds its attachments after a restart. */
   readonly label?: string;
@@ -27,10 +39,11 @@ export interface AttachRequest {
 }
 
 export interface Attachment {
-  /** Names this attachment. Identical read-only stacks have one `path` and an `id` each. */
+  /** Names this attachment. Identical read-only stacks have one `path` and an `id` each. A drive has its rack's. */
   readonly id: string;
   readonly path: string;
   readonly kind: DeviceKind;
+  readonly bay?: Bay;
   readonly frontEnd: FrontEnd;
   readonly size: number;
   readonly label?: string;

@@ -2,6 +2,7 @@ export { BlockDaemon } from "./client.ts";
 export type {
   Attachment,
   AttachRequest,
+  Bay,
   ByteRange,
   DaemonOptions,
   DeviceKind,
@@ -14,5 +15,6 @@ export type {
   WarmRequest,
 } from "./devices.ts";
 export { DeviceError } from "./errors.ts";
+export { BAY_BYTES, BAYS } from "./limits.ts";
 export { type ServedDevice, type ServeOptions, serveDevice } from "./serve.ts";
 export type { BlockTarget } from "./target.ts";

@@ -16,4 +16,10 @@ export const WAITING_REQUESTS_MAX = 128;
 export const TURN_BYTES = 4 << 20;
 export const REQUEST_COST_MIN = 32 << 10;
 
+/** As much as a stack can hold. */
+export const BAY_BYTES = 2 ** 41;
+export const BAYS = 32;
+/** Bay N starts at N times `BAY_BYTES`. There is no bay 0, so no drive can pose as the rack's partition table. */
+export const RACK_BYTES = (BAYS + 1) * BAY_BYTES;
+
 export const TRACE_RANGES_MAX = 65_536;

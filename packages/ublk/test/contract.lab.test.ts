@@ -11,6 +11,7 @@ import { UblkDriver } from "../src/ublk/driver.ts";
 import { daemonContract } from "./contract/daemon.ts";
 import { libraryContract } from "./contract/library.ts";
 import { memoryContract } from "./contract/memory.ts";
+import { rackContract } from "./contract/rack.ts";
 import { digest, MiB, noise, readAt, run, until } from "./support/io.ts";
 import { RamDisk } from "./support/ram-disk.ts";
 import { StallingRegistry } from "./support/registry.ts";
@@ -41,6 +42,7 @@ describe("the daemon", async () => {
   });
 
   describe("on ublk, which it chooses by itself", () => daemonContract({ test }, "ublk", rig));
+  describe("with racks on ublk", () => rackContract({ test }, "ublk", rig));
   describe("with memory files", () => memoryContract({ test }, rig));
 
   test("a device has several queues, a write cache and FUA", async () => {

@@ -74,7 +74,7 @@ export async function startDaemon(context: DaemonContext): Promise<void> {
   const keeper = await Keeper.open(directory, directoryFd, log);
   configureWorkers(context, keeper, opener);
   const mounts = new Mounts(directory, keeper);
-  await mounts.sweep(survivors.map(({ device }) => device.path));
+  await mounts.sweep(survivors.flatMap(({ device }) => (device.bay ? [] : device.path)));
   const catalog = new Catalog(opener, mounts.directory, (err) => log.error({ err }, "cannot close a layer"));
   const ublkProblem = await checkUblk(workers[0], survivors);
   const fleet = new Fleet({ catalog, mounts, records, log, workers, activeWorkers: settings.workers, ublkProblem });

@@ -59,7 +59,8 @@ export class Device {
 
   describe(id: string): Attachment {
     const { path, kind, frontEnd, size, upper, lowers } = this.#record;
-    return { id, path, kind, frontEnd, size, label: this.attachments.get(id), upper, lowers };
+    const bay = this.#record.bay && { rack: this.#record.bay.rack, number: this.#record.bay.number };
+    return { id, path, kind, bay, frontEnd, size, label: this.attachments.get(id), upper, lowers };
   }
 
   /** Gives false if the device was removed meanwhile. */
@@ -177,7 +178,8 @@ export class Device {
   }
 
   #endpoint(): Endpoint {
-    const { frontEnd, ublkId, path } = this.#record;
+    const { frontEnd, ublkId, path, bay } = this.#record;
+    if (bay) return { frontEnd: "bay", ...bay };
     if (frontEnd === "ublk") return { frontEnd, ublkId };
     const { mounts } = this.#context;
     return { frontEnd, fd: mounts.find(path) ?? mounts.mount(path, this.#record) };

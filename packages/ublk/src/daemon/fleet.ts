@@ -1,5 +1,5 @@
 import { dirname, join } from "node:path";
-import type { Attachment, AttachRequest, DeviceStatistics, FrontEnd } from "../devices.ts";
+import type { Attachment, AttachRequest, Bay, DeviceStatistics, FrontEnd } from "../devices.ts";
 import { DeviceError } from "../errors.ts";
 import { DEVICES_MAX } from "../limits.ts";
 import { blockDevicePath } from "../ublk/device.ts";
@@ -44,14 +44,15 @@ export class Fleet {
 
   /** Takes back a dead daemon's devices, whose records come oldest first. */
   async recover(records: readonly AttachmentRecord[]): Promise<void> {
-    const resumed: Promise<void>[] = [];
+    const devices: Device[] = [];
     const numberHolders = new Map(records.map(({ device }) => [device.ublkId, device.serial]));
     for (const [serial, attachments] of Map.groupBy(records, ({ device }) => device.serial)) {
       const stored = attachments[0].device;
       // The daemon died between deleting this ublk device and recording that, and a later one has its number.
       const record = numberHolders.get(stored.ublkId) === serial ? stored : { ...stored, ublkId: undefined };
       const worker = this.#options.workers[record.worker];
-      const release = this.#occupy(worker, record.frontEnd === "fuse" ? record.path : undefined, record.sharingKey);
+      const file = record.frontEnd === "fuse" ? record.path : undefined;
+      const release = record.bay ? async () => {} : this.#occupy(worker, file, record.sharingKey);
       const device = new Device(this.#options, worker, record, release);
       for (const { id, label } of attachments) {
         device.attachments.set(id, label);
@@ -59,9 +60,11 @@ export class Fleet {
       }
       if (record.sharingKey) this.#shared.set(record.sharingKey, Promise.resolve(device));
       this.#lastSerial = Math.max(this.#lastSerial, serial);
-      resumed.push(device.resume());
+      devices.push(device);
     }
-    await Promise.all(resumed);
+    // A rack that was served before its drives were back would read as zeros.
+    await Promise.all(devices.filter(({ record }) => record.bay).map((drive) => drive.resume()));
+    await Promise.all(devices.filter(({ record }) => !record.bay).map((device) => device.resume()));
   }
 
   device(id: string): Device {
@@ -127,10 +130,9 @@ export class Fleet {
     }
     const files = request.lowers.flatMap((layer) => (layer.type === "file" ? [dirname(layer.path)] : []));
     refuseNesting([...new Set(request.upper ? [request.upper, ...files] : files)], (path) => this.#serves(path));
-    const frontEnd = this.#chooseFrontEnd(request);
     // A shared device may lose its last attachment while this one waits its turn.
     for (;;) {
-      const device = await this.#obtain(id, request, frontEnd);
+      const device = await (request.bay ? this.#createDrive(id, request, request.bay) : this.#obtain(id, request));
       if (!device.attachments.has(id) && !(await device.attach(id, request.label))) continue;
       this.#entries.set(id, { device, detached: new AbortController() });
       return device.describe(id);
@@ -144,13 +146,14 @@ export class Fleet {
   #chooseFrontEnd({ kind, frontEnd }: AttachRequest): FrontEnd {
     const { ublkProblem } = this.#options;
     if (frontEnd === "ublk" && ublkProblem) throw ublkProblem;
-    return frontEnd ?? (kind === "disk" && !ublkProblem ? "ublk" : "fuse");
+    return frontEnd ?? (kind !== "memory" && !ublkProblem ? "ublk" : "fuse");
   }
 
   /** Gives a new device with this attachment, or one that may be shared. */
-  async #obtain(id: string, request: AttachRequest, frontEnd: FrontEnd): Promise<Device> {
+  async #obtain(id: string, request: AttachRequest): Promise<Device> {
+    const frontEnd = this.#chooseFrontEnd(request);
     const stack = await this.#options.catalog.hold(request.lowers);
-    if (request.upper !== undefined) return this.#create(id, request, frontEnd, stack);
+    if (request.upper !== undefined || request.kind === "rack") return this.#create(id, request, frontEnd, stack);
     const sharingKey = [
       request.kind,
       frontEnd,
@@ -208,6 +211,25 @@ export class Fleet {
       ...exposed,
     };
     const device = new Device(this.#options, worker, record, release, stack);
+    await device.attach(id, label);
+    undo.move();
+    return device;
+  }
+
+  /** It takes nothing from the kernel, so it does not count as a device. */
+  async #createDrive(id: string, request: AttachRequest, place: Bay): Promise<Device> {
+    const { kind, lowers, upper, size, label, patient, trace = false } = request;
+    const { worker, record: rack } = this.device(place.rack);
+    if (rack.kind !== "rack") throw new DeviceError("DEVICE_BAD_REQUEST", `${rack.path} is not a rack.`);
+    await using undo = new AsyncDisposableStack();
+    const stack = undo.use(await this.#options.catalog.hold(lowers));
+    const spec = { serial: ++this.#lastSerial, kind, upper, size, patient };
+    const bay = { ...place, serial: rack.serial };
+    const exposed = await worker.host("attach", spec, stack.spec, { frontEnd: "bay", ...bay }, trace);
+    undo.defer(async () => void (await worker.host("detach", spec.serial, true)));
+    const shared = { worker: rack.worker, frontEnd: rack.frontEnd, path: rack.path };
+    const record = { ...spec, ...shared, ...exposed, bay, lowers, marks: stack.marks };
+    const device = new Device(this.#options, worker, record, async () => {}, stack);
     await device.attach(id, label);
     undo.move();
     return device;

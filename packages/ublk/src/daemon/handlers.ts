@@ -79,7 +79,7 @@ export function createHandlers({ fleet, catalog, cache, settings, frontEnds, exi
       const device = fleet.device(id);
       const { kind, lowers, path, size } = device.record;
       if (kind !== "memory")
-        throw new DeviceError("DEVICE_BAD_REQUEST", `${path} is a disk, and only memory is cached.`);
+        throw new DeviceError("DEVICE_BAD_REQUEST", `${path} is a ${kind}, and only memory is cached.`);
       if (preloaded.has(device)) return null;
       preloaded.add(device);
       await warm({ lowers, ranges, attachment: id }, gone);

@@ -10,7 +10,7 @@ import {
 } from "node:fs";
 import { join } from "node:path";
 import type { LayerLocation } from "@varve/oci-lazy";
-import type { DeviceKind, FrontEnd } from "../devices.ts";
+import type { Bay, DeviceKind, FrontEnd } from "../devices.ts";
 import { DeviceError } from "../errors.ts";
 
 const FORMAT_VERSION = 1;
@@ -22,6 +22,8 @@ export interface DeviceRecord {
   readonly serial: number;
   readonly worker: number;
   readonly kind: DeviceKind;
+  /** A drive's, with the serial of its rack, whose worker, front end and path it shares. */
+  readonly bay?: Bay & { readonly serial: number };
   readonly frontEnd: FrontEnd;
   readonly path: string;
   readonly ublkId?: number;

@@ -3,7 +3,7 @@ import { layerLocationSchema } from "@varve/oci-lazy";
 import { z } from "zod";
 import type { Method, Params } from "../control/protocol.ts";
 import { DeviceError } from "../errors.ts";
-import { SECTOR_BYTES, TRACE_RANGES_MAX } from "../limits.ts";
+import { BAYS, SECTOR_BYTES, TRACE_RANGES_MAX } from "../limits.ts";
 
 const LOWERS_MAX = 255;
 const LABEL_LENGTH_MAX = 4096;
@@ -30,7 +30,8 @@ const schemas: { [M in Method]: z.ZodType<Params<M>> } = {
     .strictObject({
       // It names files.
       id: z.string().regex(/^[\w-]{1,64}$/),
-      kind: z.enum(["disk", "memory"]),
+      kind: z.enum(["disk", "memory", "rack", "drive"]),
+      bay: z.strictObject({ rack: z.string().max(256), number: z.int().min(1).max(BAYS) }).optional(),
       lowers,
       upper: path.optional(),
       size: size.optional(),
@@ -39,7 +40,12 @@ const schemas: { [M in Method]: z.ZodType<Params<M>> } = {
       trace: z.boolean().optional(),
       patient: z.boolean().optional(),
     })
-    .refine(({ kind, upper }) => kind === "disk" || upper === undefined, "memory is read-only, so it takes no upper"),
+    .refine(({ kind, upper }) => kind !== "memory" || upper === undefined, "memory is read-only, so it takes no upper")
+    .refine(({ kind, bay }) => (kind === "drive") === (bay !== undefined), "a drive, and nothing else, takes a bay")
+    .refine(
+      ({ kind, lowers, upper, size, trace }) => kind !== "rack" || !(lowers.length > 0 || upper || size || trace),
+      "a rack takes no lowers, upper, size or trace",
+    ),
   detach: identified,
   flush: identified,
   startTrace: identified,

@@ -93,7 +93,7 @@ export class FuseFile {
     const diskFlags = OpenFlag.directIo | OpenFlag.parallelDirectWrites;
     const memoryFlags = this.#opens.has(CACHE_SUSPECT) ? 0 : OpenFlag.keepCache;
     this.#release(CACHE_SUSPECT);
-    return openReply(handle, OpenFlag.noFlush | (this.#kind === "disk" ? diskFlags : memoryFlags));
+    return openReply(handle, OpenFlag.noFlush | (this.#kind === "memory" ? memoryFlags : diskFlags));
   }
 
   #release(handle: number): Answer {
@@ -109,7 +109,7 @@ export class FuseFile {
    * a memory file has an empty set that can't be removed.
    */
   #extendedAttribute(request: Request): Answer {
-    if (this.#kind === "disk") return ENOSYS;
+    if (this.#kind !== "memory") return ENOSYS;
     if (request.attributeName !== "security.capability") return ENODATA;
     const value = noCapabilities();
     if (request.argument === 0) return countReply(value.length);

@@ -7,12 +7,15 @@ import type { CheckedTarget } from "../../serving/checked-target.ts";
 import { deleteIfOwned, deleteStrays, UblkDevice } from "../../ublk/device.ts";
 import { UblkDriver } from "../../ublk/driver.ts";
 import { WarmPool } from "../../ublk/pool.ts";
+import { Bays } from "./rack.ts";
 
 const SPARE_DEVICES = 2;
 
-/** How to reach the kernel: a FUSE connection, a new ublk device, or a dead daemon's. */
+/** How to reach the kernel: a FUSE connection, a new ublk device or a dead daemon's, or a bay of the rack `serial`. */
 export type Endpoint =
-  { readonly frontEnd: "fuse"; readonly fd: number } | { readonly frontEnd: "ublk"; readonly ublkId?: number };
+  | { readonly frontEnd: "fuse"; readonly fd: number }
+  | { readonly frontEnd: "ublk"; readonly ublkId?: number }
+  | { readonly frontEnd: "bay"; readonly serial: number; readonly number: number };
 
 /** A target that the kernel can reach. */
 export interface Exposure {
@@ -25,6 +28,7 @@ export interface Exposure {
 
 /** Both front ends, on one thread and over one arena. */
 export class FrontEnds {
+  readonly bays = new Bays();
   readonly #arena: Arena;
   readonly #journal: Journal;
   readonly #owner: bigint;
@@ -57,6 +61,10 @@ export class FrontEnds {
   }
 
   async expose(serial: number, kind: DeviceKind, endpoint: Endpoint, target: CheckedTarget): Promise<Exposure> {
+    if (endpoint.frontEnd === "bay") {
+      const remove = this.bays.insert(endpoint.serial, endpoint.number, target);
+      return { findUser: async () => undefined, resize: async (_size, grow) => grow(), remove };
+    }
     if (endpoint.frontEnd === "ublk") return this.#exposeUblk(endpoint.ublkId, target);
     const connection = new FuseConnection({ fd: endpoint.fd, serial, kind, target, journal: this.#journal });
     return {

@@ -6,6 +6,7 @@ import { CheckedTarget } from "../../serving/checked-target.ts";
 import type { Lease } from "../leases.ts";
 import { markOf, type StackSpec, type Stacks } from "../stacks.ts";
 import type { Endpoint, Exposure, FrontEnds } from "./front-ends.ts";
+import { Rack } from "./rack.ts";
 import { Volume } from "./volume.ts";
 
 /** Users linger: udev probes each new disk, and a dead process's read-ahead holds its file. */
@@ -50,10 +51,17 @@ export class ServedDevice {
     this.#frontEnds = frontEnds;
     this.#logError = logError;
     this.#volume = new Volume(spec.size ?? 0, spec.patient === true, onError);
-    this.#target = new CheckedTarget(this.#volume, onError, spec.upper === undefined);
+    // A drive notes its own errors, and what a guest asks of an empty or read-only bay is no fault of the rack.
+    this.#target =
+      spec.kind === "rack"
+        ? new CheckedTarget(new Rack(frontEnds.bays, spec.serial), () => {})
+        : new CheckedTarget(this.#volume, onError, spec.upper === undefined);
   }
 
   async open(stack: StackSpec): Promise<void> {
+    if (this.#spec.kind === "rack") {
+      return this.#volume.failToOpen(new DeviceError("DEVICE_BAD_REQUEST", "A rack has no layers. Name a drive."));
+    }
     using undo = new DisposableStack();
     const lease = undo.use(await this.#stacks.acquire(stack));
     const { upper, size } = this.#spec;
@@ -110,7 +118,7 @@ export class ServedDevice {
   }
 
   shape(): Shape {
-    return { size: this.#volume.size, ublkId: this.#exposure?.ublkId };
+    return { size: this.#target.size, ublkId: this.#exposure?.ublkId };
   }
 
   async grow(size: number): Promise<void> {

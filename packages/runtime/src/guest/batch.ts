@@ -109,6 +109,14 @@ export class Batch {
     return { kind: "input", offset };
   }
 
+  /** A pointer to `outer`, whose eight bytes at `at` become a pointer to `inner`. */
+  nested(outer: Buffer, at: number, inner: Uint8Array): Argument {
+    outer.writeBigUInt64LE(BigInt(this.#addData(inner)), at);
+    const offset = this.#addData(outer);
+    this.#relocations.push(offset + at);
+    return { kind: "input", offset };
+  }
+
   /** A pointer to the parts, laid end to end. */
   gather(parts: readonly Uint8Array[]): Argument {
     const offset = this.#dataBytes;

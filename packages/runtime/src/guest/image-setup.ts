@@ -72,7 +72,7 @@ async function restoreRunDirectories(channel: Channel): Promise<void> {
   const tree = opening.call(SYS.open_tree, [AT.FDCWD, "/", OPEN_TREE_CLONE | O.CLOEXEC], { opens: "for-session" });
   const fd = (await channel.run(opening)).value(tree);
   try {
-    const bare = `/proc/1/fd/${fd}`;
+    const bare = `/proc/self/fd/${fd}`;
     const entries = await new Describer(channel, {}).tree(`${bare}/run`, RUN_DEPTH_MAX);
     await channel.runEach(entries, (batch, { kind, path, mode, uid, gid }) => {
       if (kind === "directory") makeIfMissing(batch, path.slice(bare.length), mode, { uid, gid });

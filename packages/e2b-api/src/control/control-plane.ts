@@ -4,7 +4,7 @@ import type { ZodTypeProvider } from "fastify-type-provider-zod";
 import { z } from "zod";
 import { DEFAULT_TEAM } from "../keys/caller.ts";
 import { BODY_BYTES_MAX, readJsonBodies } from "./bodies.ts";
-import { errorBody, HttpError } from "./errors.ts";
+import { errorBody, HttpError, retryHeaders } from "./errors.ts";
 import { useSchemas } from "./openapi.ts";
 import { addRoutes } from "./routes.ts";
 
@@ -53,7 +53,7 @@ export async function createControlPlane({
   });
   app.setErrorHandler((error, request, reply) => {
     const body = errorBody(error, request.log);
-    return reply.code(body.code).send(body);
+    return reply.code(body.code).headers(retryHeaders(body)).send(body);
   });
   app.setNotFoundHandler((request) => {
     throw new HttpError(404, `This server has no route ${request.method} ${request.url.split("?")[0]}.`);

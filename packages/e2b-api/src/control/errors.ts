@@ -1,11 +1,16 @@
-import type { RuntimeErrorCode } from "@varve/runtime";
 import type { FastifyBaseLogger } from "fastify";
 import { ZodError, z } from "zod";
 
-const RUNTIME_STATUSES: Record<RuntimeErrorCode, number> = {
+const RUNTIME_STATUSES: Partial<Record<string, number>> = {
   BAD_REQUEST: 400,
+  CONFLICT: 409,
   DATA_DIRECTORY_BUSY: 500,
+  EXTENSION_FAILED: 502,
+  FORBIDDEN: 403,
   HOST_UNFIT: 500,
+  NODE_FULL: 503,
+  NOT_FOUND: 404,
+  QUOTA_EXCEEDED: 429,
   REPOSITORY_FAILED: 503,
   REPOSITORY_MISMATCH: 503,
   SANDBOX_NOT_FOUND: 404,
@@ -17,8 +22,17 @@ const RUNTIME_STATUSES: Record<RuntimeErrorCode, number> = {
   SNAPSHOT_INCOMPATIBLE: 422,
   SNAPSHOT_NOT_FOUND: 404,
   STORAGE_FULL: 507,
+  UNAVAILABLE: 503,
   UNKNOWN_FORMAT: 422,
   VM_FAILED: 500,
+};
+
+/** By `error_code`, where the status alone would lead SDKs to retry wrongly. */
+const RETRY_HEADERS: Partial<Record<string, Record<string, string>>> = {
+  EXTENSION_FAILED: { "should-retry": "false" },
+  NODE_FULL: { "should-retry": "true", "retry-after": "1" },
+  QUOTA_EXCEEDED: { "should-retry": "false" },
+  idempotency_in_progress: { "should-retry": "true", "retry-after": "1" },
 };
 
 /** SDKs read `code` as the status. */
@@ -30,16 +44,22 @@ export type ErrorBody = z.infer<typeof errorSchema>;
 
 export class HttpError extends Error {
   readonly statusCode: number;
+  readonly errorCode: string | undefined;
 
-  constructor(statusCode: number, message: string) {
+  constructor(statusCode: number, message: string, errorCode?: string) {
     super(message);
     this.statusCode = statusCode;
+    this.errorCode = errorCode;
   }
 }
+
+export const retryHeaders = ({ error_code = "" }: ErrorBody): Record<string, string> => RETRY_HEADERS[error_code] ?? {};
 
 /** Logs what is the server's own fault, and shows the client nothing of a bug but that it was one. */
 export function errorBody(error: unknown, logger: FastifyBaseLogger): ErrorBody {
   if (error instanceof SuppressedError) return errorBody(error.suppressed, logger);
+  if (error instanceof HttpError)
+    return { code: error.statusCode, message: error.message, error_code: error.errorCode };
   if (error instanceof ZodError) {
     const [{ path, message }] = error.issues;
     return { code: 400, message: `${path.join(".").slice(0, 200) || "The request"}: ${message}` };
@@ -51,8 +71,7 @@ export function errorBody(error: unknown, logger: FastifyBaseLogger): ErrorBody 
     logger.error(error, "A request failed");
     return { code: 500, message: "The server met a fault of its own. Its log has the details." };
   }
-  const statuses: Partial<Record<string, number>> = RUNTIME_STATUSES;
-  const code = statuses[error.code] ?? (error.code.startsWith("IMAGE_") ? 422 : 500);
+  const code = RUNTIME_STATUSES[error.code] ?? (error.code.startsWith("IMAGE_") ? 422 : 500);
   if (code >= 500) logger.error(error.message);
   return { code, message: error.message, error_code: error.code };
 }

@@ -2,6 +2,8 @@ export type ImageErrorCode =
   | "IMAGE_BAD_REFERENCE"
   | "IMAGE_NOT_FOUND"
   | "IMAGE_LOGIN_REFUSED"
+  /** What a caller with restricted access may not name. */
+  | "IMAGE_FORBIDDEN"
   | "IMAGE_WRONG_PLATFORM"
   | "IMAGE_DIGEST_MISMATCH"
   /** A manifest, config, layer or file system that breaks its format. */

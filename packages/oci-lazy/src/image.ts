@@ -37,6 +37,8 @@ export interface PrepareOptions extends ImageOptions {
   readonly diskSize?: number;
   /** The most bytes that one layer's tar may expand to: 128 GiB by default. */
   readonly layerSizeMax?: number;
+  /** Copies a registry's overlaybd layers into the store, in place of leaving them to be read lazily. */
+  readonly download?: boolean;
   /** Reads remote layers. By default one without a cache. */
   readonly opener?: LayerOpener;
 }

@@ -14,6 +14,7 @@ export {
   type RegistryAccess,
   withoutSecrets,
 } from "./location.ts";
+export { decompressed } from "./oci/compression.ts";
 export { type LayoutImage, writeOciLayout } from "./oci/layout.ts";
 export { prepareImage } from "./prepare.ts";
 export {

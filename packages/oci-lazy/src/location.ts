@@ -20,6 +20,13 @@ const registryAccessSchema = z.object({
   plainHttp: z.boolean().optional(),
   /** Holds `HOST[:PORT]/*.crt`, as Docker's `certs.d` does. */
   certificateDirectory: z.string().optional(),
+  /**
+   * For a reference that a stranger chose. It may name no file, gets none of this machine's logins or client
+   * certificates, and reaches only public addresses, the mirrors and `internalHosts`.
+   */
+  restricted: z.boolean().optional(),
+  /** `HOST[:PORT]` */
+  internalHosts: z.array(z.string()).optional(),
 });
 
 /** How to reach a registry. It travels with a location, because another process may be the one to read it. */

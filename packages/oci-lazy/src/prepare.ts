@@ -29,11 +29,10 @@ export async function prepareImage(source: string, options: PrepareOptions): Pro
   return { digest: image.digest, layers, config: processConfig(image.config), virtualSize, ...(trace && { trace }) };
 }
 
-/** With `download`, a registry's overlaybd layers are copied into the store too. */
 export async function overlaybdLayers(
   image: SourceImage,
   opener: LayerOpener,
-  options: PrepareOptions & { download?: boolean },
+  options: PrepareOptions,
 ): Promise<Layer[]> {
   if (image.format === "oci") return convertLayers(image, opener, options);
   const { store, signal, onProgress, download } = options;

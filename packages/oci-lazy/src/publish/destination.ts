@@ -4,7 +4,7 @@ import type { LayerLocation } from "../location.ts";
 import { algorithmOf, type Bytes, type Content } from "../oci/content.ts";
 import { LayoutWriter } from "../oci/layout.ts";
 import { formatImageReference, type ImageReference } from "../reference.ts";
-import { resolveAccess } from "../registry/access.ts";
+import { refuseFileIfRestricted, resolveAccess } from "../registry/access.ts";
 
 export interface OutgoingBlob extends Content {
   readonly location?: LayerLocation;
@@ -26,6 +26,7 @@ export async function openDestination(
   cleanup: AsyncDisposableStack,
 ): Promise<Destination> {
   const { signal } = options;
+  refuseFileIfRestricted(reference, options.access);
   const refuse = (mend: string): ImageError =>
     new ImageError("IMAGE_BAD_REFERENCE", `Cannot write to ${formatImageReference(reference)}: ${mend}.`);
   if (reference.transport === "oci") {

@@ -3,7 +3,7 @@ import { homedir } from "node:os";
 import { join, resolve } from "node:path";
 import { ImageError } from "../errors.ts";
 import type { RegistryAccess } from "../location.ts";
-import { canonicalRegistry, DOCKER_HUB } from "../reference.ts";
+import { canonicalRegistry, DOCKER_HUB, type ImageReference } from "../reference.ts";
 
 const DOCKER_CERTIFICATES = "/etc/docker/certs.d";
 
@@ -19,13 +19,23 @@ export function resolveAccess(registry: string, given: RegistryAccess = {}, env 
   }
   const mirrors = (given.mirrors ?? mirrorsOf(registry, env.VARVE_REGISTRY_MIRRORS)).map(checkedMirror);
   const plainHttp = given.plainHttp ?? list(env.VARVE_PLAIN_HTTP).map(canonicalRegistry).includes(registry);
+  const internalHosts = [
+    ...(given.internalHosts ?? list(env.VARVE_TEAM_REGISTRIES).map(canonicalRegistry)),
+    ...mirrors.map((mirror) => new URL(mirror).host),
+  ];
   return {
     ...(given.credentials && { credentials: given.credentials }),
-    authFile: resolve(authFile),
+    ...(given.restricted ? { restricted: true, internalHosts } : { authFile: resolve(authFile) }),
     certificateDirectory: resolve(given.certificateDirectory ?? (env.VARVE_CERT_DIR || DOCKER_CERTIFICATES)),
     ...(mirrors.length > 0 && { mirrors }),
     ...(plainHttp && { plainHttp }),
   };
+}
+
+export function refuseFileIfRestricted({ transport }: ImageReference, access: RegistryAccess | undefined): void {
+  if (transport === "docker" || !access?.restricted) return;
+  const message = `Only an admin key may name the server's files, as ${transport}: does. Use a registry.`;
+  throw new ImageError("IMAGE_FORBIDDEN", message);
 }
 
 function list(text = ""): string[] {

@@ -165,6 +165,6 @@ export class Endpoint {
       throw new ImageError("IMAGE_REGISTRY", message);
     }
     const headers = { ...request.headers, ...(authorization && { authorization }) };
-    return this.#transport.send(url, { ...request, headers }, this.#options.access.certificateDirectory);
+    return this.#transport.send(url, { ...request, headers }, this.#options.access);
   }
 }

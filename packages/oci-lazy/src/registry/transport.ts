@@ -7,6 +7,8 @@ import { isTransient } from "@varve/overlaybd/remote";
 import { LRUCache } from "lru-cache";
 import { Agent, type Dispatcher, EnvHttpProxyAgent, request } from "undici";
 import { errorCode, errorMessage, ImageError, ifExists } from "../errors.ts";
+import type { RegistryAccess } from "../location.ts";
+import { checkPublic, publicLookup } from "./public-addresses.ts";
 
 export type Response = Dispatcher.ResponseData<unknown>;
 
@@ -34,10 +36,12 @@ export class Transport implements AsyncDisposable {
     },
   });
 
-  async send(url: URL, { method, headers, body, signal }: Request, certificateDirectory?: string): Promise<Response> {
+  async send(url: URL, { method, headers, body, signal }: Request, access: RegistryAccess = {}): Promise<Response> {
+    const { certificateDirectory, restricted = false, internalHosts } = access;
+    const limits = { anonymous: restricted, publicOnly: restricted && !internalHosts?.includes(url.host) };
     const directory = certificateDirectory && url.protocol === "https:" ? join(certificateDirectory, url.host) : "";
-    const key = `${url.origin} ${directory}`;
-    const dispatcher = this.#dispatchers.get(key) ?? createDispatcher(url, directory);
+    const key = `${url.origin} ${directory} ${Object.values(limits)}`;
+    const dispatcher = this.#dispatchers.get(key) ?? createDispatcher(url, directory, limits);
     this.#dispatchers.set(key, dispatcher);
     try {
       const response = await request(url, {
@@ -82,20 +86,25 @@ function tlsFailure(url: URL, directory: string, cause: unknown): ImageError {
   return new ImageError("IMAGE_REGISTRY", message, { cause });
 }
 
-async function createDispatcher(url: URL, directory: string): Promise<Dispatcher> {
-  const tls = url.protocol === "https:" ? { secureContext: await secureContextOf(directory) } : {};
+async function createDispatcher(
+  url: URL,
+  directory: string,
+  { anonymous, publicOnly }: { anonymous: boolean; publicOnly: boolean },
+): Promise<Dispatcher> {
+  if (publicOnly) await checkPublic(url);
+  const tls = url.protocol === "https:" ? { secureContext: await secureContextOf(directory, anonymous) } : {};
   // Over HTTP/2, one stalled or busy connection would hold up every read from the server.
-  const options = { allowH2: false, connect: tls };
+  const options = { allowH2: false, connect: { ...tls, ...(publicOnly && { lookup: publicLookup }) } };
   return isLoopback(url) ? new Agent(options) : new EnvHttpProxyAgent({ ...options, requestTls: tls });
 }
 
 /** As Docker reads `certs.d/HOST`: `*.crt` are authorities, and `NAME.cert` with `NAME.key` is a client's identity. */
-async function secureContextOf(directory: string): Promise<SecureContext> {
+async function secureContextOf(directory: string, anonymous: boolean): Promise<SecureContext> {
   try {
     const names = (directory && (await ifExists(readdir(directory)))) || [];
     const read = (name: string): Promise<string> => readFile(join(directory, name), "utf8");
     const own = await Promise.all(names.filter((name) => name.endsWith(".crt")).map(read));
-    const client = names.find((name) => name.endsWith(".cert"));
+    const client = anonymous ? undefined : names.find((name) => name.endsWith(".cert"));
     return createSecureContext({
       ca: [...new Set([...getCACertificates("default"), ...getCACertificates("system"), ...own])],
       ...(client && { cert: await read(client), key: await read(client.replace(/cert$/, "key")) }),

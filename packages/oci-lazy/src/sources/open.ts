@@ -1,6 +1,7 @@
 import type { ImageOptions } from "../image.ts";
 import { parsePlatform } from "../oci/platform.ts";
 import { formatImageReference, parseImageReference } from "../reference.ts";
+import { refuseFileIfRestricted } from "../registry/access.ts";
 import { archiveFiles, directoryFiles } from "./files.ts";
 import { dockerArchiveImage, layoutImage } from "./local.ts";
 import type { SourceImage } from "./source.ts";
@@ -14,6 +15,7 @@ export async function openSource(
   const { signal } = options;
   signal?.throwIfAborted();
   const reference = parseImageReference(source);
+  refuseFileIfRestricted(reference, options.access);
   const lookup = { name: formatImageReference(reference), platform: parsePlatform(options.platform), signal };
   if (reference.transport === "docker") {
     const { registryImage } = await import("./registry.ts");

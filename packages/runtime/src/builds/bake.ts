@@ -48,6 +48,7 @@ export async function bake(host: Host, unbooted: Content, options: BakeOptions):
   // What this reads into the guest's cache is then shared by all of the template's sandboxes.
   await exercise(guest);
   await startAndAwait(guest, details, { env: details.buildEnv, signal, onLine });
+  await step(guest.startReclaim());
   await booted.capture({ memory: true, wholeDisk: true, last: true }, (content) => {
     host.store.blobs.pin(lease.id, blobsOf(content));
     captured = { ...content, sharedDiskLayers: content.disk.length };

@@ -1,8 +1,9 @@
 import { totalmem } from "node:os";
-import { type ImageConfig, type ImageOptions, prepareImage } from "@varve/oci-lazy";
+import { type ImageConfig, type ImageOptions, prepareImage, type RegistryAccess } from "@varve/oci-lazy";
 import type { Content } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import type { Host } from "../machine/host.ts";
+import { DEFAULT_TEAM } from "../snapshots/details.ts";
 import { ImageLayers } from "../snapshots/image-layers.ts";
 import type { Lease } from "../store/blobs.ts";
 
@@ -16,7 +17,20 @@ export interface Shape {
   readonly diskMiB?: number;
 }
 
-export type ImageRequest = Shape & Pick<ImageOptions, "signal" | "onProgress">;
+/** On whose behalf an image is read or written. */
+export interface ImageAccess {
+  readonly team?: string;
+  /** Allows only registries, at public addresses, and none of the server's logins. */
+  readonly anonymous?: boolean;
+  /** Used for this request alone, and never stored. */
+  readonly credentials?: RegistryAccess["credentials"];
+}
+
+export type ImageRequest = Shape & ImageAccess & Pick<ImageOptions, "signal" | "onProgress">;
+
+export function registryAccess({ anonymous, credentials }: ImageAccess): RegistryAccess {
+  return { restricted: anonymous, credentials };
+}
 
 export interface ImageContent {
   /** It has no memory, so launching it is a boot. */
@@ -55,12 +69,20 @@ export async function imageContent(
   request: ImageRequest,
   lease: Lease,
 ): Promise<ImageContent> {
-  const { diskMiB, onProgress } = request;
+  const { diskMiB, onProgress, anonymous, credentials, team = DEFAULT_TEAM } = request;
   const shape = checkedShape(host, request);
   const signal = AbortSignal.any([host.background.signal, ...(request.signal ? [request.signal] : [])]);
   signal.throwIfAborted();
-  const store = new ImageLayers(host.store, lease, signal);
-  const image = await prepareImage(source, { store, diskSize: diskMiB && diskMiB * 2 ** 20, signal, onProgress });
+  const store = new ImageLayers(host.store, lease, signal, anonymous ? team : undefined);
+  const image = await prepareImage(source, {
+    store,
+    diskSize: diskMiB && diskMiB * 2 ** 20,
+    access: registryAccess(request),
+    // Lazy reads come later, from any server, with that server's own access.
+    download: anonymous || credentials !== undefined,
+    signal,
+    onProgress,
+  });
   const disk: string[] = [];
   for (const layer of image.layers) disk.push(await store.blobOf(layer));
   if (image.trace) {

@@ -10,16 +10,22 @@ export class ImageLayers implements LayerStore {
   readonly #store: Store;
   readonly #lease: Lease;
   readonly #signal: AbortSignal;
+  readonly #prefix: string;
   readonly #ids = new Map<string, string>();
 
-  /** Whatever it gives is pinned by `lease`. */
-  constructor(store: Store, lease: Lease, signal: AbortSignal) {
+  /**
+   * Whatever it gives is pinned by `lease`. A key rests on what an image says of its layers, so a team finds only those
+   * that it has itself fetched. Equal layers are still stored once.
+   */
+  constructor(store: Store, lease: Lease, signal: AbortSignal, team?: string) {
+    this.#prefix = team === undefined ? "" : `${team}-`;
     this.#store = store;
     this.#lease = lease;
     this.#signal = signal;
   }
 
-  obtain(key: string, produce: (directory: string) => Promise<LayerFile>): Promise<Layer> {
+  obtain(chain: string, produce: (directory: string) => Promise<LayerFile>): Promise<Layer> {
+    const key = this.#prefix + chain;
     const { blobs, removals, repository } = this.#store;
     return removals.turns.run(keys.image(key), async () => {
       const id = (await this.#reuse(keys.image(key))) ?? (await this.#convert(produce));

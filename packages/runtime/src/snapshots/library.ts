@@ -1,5 +1,6 @@
 import { diffStacks, type FileChange, type Layer, type LayerLocation, publishImage } from "@varve/oci-lazy";
 import { waitAtMost } from "../async/settle.ts";
+import { type ImageAccess, registryAccess } from "../builds/image-content.ts";
 import { blobsOf } from "../content.ts";
 import { describeSnapshot, type SnapshotInfo } from "../info.ts";
 import type { Host } from "../machine/host.ts";
@@ -91,7 +92,12 @@ export class Library {
   }
 
   /** Publishes the disk as an overlaybd image at `docker://REF` or `oci:DIR[:TAG]`, and gives its digest. */
-  async export(reference: string, destination: string, signal?: AbortSignal): Promise<string> {
+  async export(
+    reference: string,
+    destination: string,
+    signal?: AbortSignal,
+    access: ImageAccess = {},
+  ): Promise<string> {
     const { store, background } = this.#parts.host;
     using lease = store.blobs.lease();
     const { content } = await this.#open(reference, lease);
@@ -104,7 +110,7 @@ export class Library {
     }
     const { env, user, workingDir } = content.defaults;
     const config = { env: Object.entries(env).map((pair) => pair.join("=")), user, workingDir };
-    return (await publishImage({ layers, config }, destination, { signal })).digest;
+    return (await publishImage({ layers, config }, destination, { signal, access: registryAccess(access) })).digest;
   }
 
   async #open(reference: string, lease: Lease): Promise<SnapshotRecord> {

@@ -4,7 +4,13 @@ import type { ImageProgress } from "@varve/oci-lazy";
 import pLimit from "p-limit";
 import { KeyedQueue } from "../async/keyed-queue.ts";
 import { bake } from "../builds/bake.ts";
-import { type ImageContent, type ImageRequest, imageContent, type Shape } from "../builds/image-content.ts";
+import {
+  type ImageAccess,
+  type ImageContent,
+  type ImageRequest,
+  imageContent,
+  type Shape,
+} from "../builds/image-content.ts";
 import type { Content } from "../content.ts";
 import { BASE_IMAGE_VERSION, ensureBaseImage } from "../host/base-image.ts";
 import type { CacheOptions } from "../host/cache.ts";
@@ -21,12 +27,11 @@ import type { Publisher } from "./publisher.ts";
 
 type Commands = Pick<Details, "startCommand" | "readyCommand">;
 
-export interface PullRequest extends Shape, Commands {
+export interface PullRequest extends Shape, ImageAccess, Commands {
   /** `docker://REF`, `oci:DIR[:TAG]`, `oci-archive:FILE`, `docker-archive:FILE`, or a bare reference. */
   readonly source: string;
   /** As it is stored, with its team's prefix. */
   readonly name: string;
-  readonly team?: string;
   readonly signal?: AbortSignal;
   readonly onProgress?: (progress: Pick<ImageProgress, "label"> & Partial<ImageProgress>) => void;
 }

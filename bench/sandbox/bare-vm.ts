@@ -1,18 +1,18 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { closeSync, mkdtempSync, openSync } from "node:fs";
-import { open, readFile, rm } from "node:fs/promises";
+import { mkdtempSync } from "node:fs";
+import { open, readFile, rm, symlink } from "node:fs/promises";
 import { connect } from "node:net";
 import { join } from "node:path";
-import type { Readable } from "node:stream";
 import { Stack } from "@varve/overlaybd";
 import { Guest } from "@varve/runtime";
 import { findProgram } from "../../packages/runtime/src/host/programs.ts";
+import { launch, type Step } from "../../packages/runtime/src/jail/launcher.ts";
 import { keys, type PublishedBlob, snapshotDocumentSchema } from "../../packages/runtime/src/repository/documents.ts";
 import { inspectHostCpu } from "../../packages/runtime/src/vmm/host-cpu.ts";
-import { LAUNCHER } from "../../packages/runtime/src/vmm/qemu.ts";
-import { loadArguments, SOCKETS } from "../../packages/runtime/src/vmm/qemu-arguments.ts";
+import { listenSteps, loadArguments, snapshotSteps, tapStep } from "../../packages/runtime/src/vmm/qemu-arguments.ts";
 import { Qmp } from "../../packages/runtime/src/vmm/qmp.ts";
+import { TAP_NAME } from "../../packages/runtime/src/vmm/vmm.ts";
 import { output } from "../../test/support/run.ts";
 
 const CHUNK_BYTES = 2 ** 20;
@@ -61,36 +61,47 @@ export async function toPlainFiles(repository: string, snapshotId: string, direc
 }
 
 export interface BareVm extends AsyncDisposable {
+  readonly guest: Guest;
   /** From the spawn to the agent's first answer. */
   readonly startMs: number;
   /** QEMU's own snapshot: a migration of the stopped VM to a file. Gives the time that it took. */
   saveFully(): Promise<number>;
 }
 
-/** The same QEMU as the product's, with the same devices, and nothing else of Varve. */
-export async function startBareVm(snapshot: PlainSnapshot): Promise<BareVm> {
+/** A namespace with a tap and nothing else. */
+async function emptyNetwork(cleanup: AsyncDisposableStack): Promise<string> {
+  const script = `ip tuntap add ${TAP_NAME} mode tap && echo && read _`;
+  const holder = cleanup.use(spawn("unshare", ["--net", "sh", "-c", script], { stdio: ["pipe", "pipe", "inherit"] }));
+  await once(holder.stdout, "readable");
+  return `/proc/${holder.pid}/ns/net`;
+}
+
+/** The same QEMU as the product's, with the same devices, and no jail or anything else of Varve. */
+export async function startBareVm(snapshot: PlainSnapshot, networkNamespace?: string): Promise<BareVm> {
   await using cleanup = new AsyncDisposableStack();
   const directory = mkdtempSync(join(snapshot.directory, "vm-"));
   cleanup.defer(() => rm(directory, { recursive: true }));
   const disk = { path: join(snapshot.directory, "disk"), frontEnd: "fuse" } as const;
-  const request = { ...snapshot, directory, disk, memoryPath: join(snapshot.directory, "memory") };
-  const args = loadArguments(request, inspectHostCpu()).map((argument) =>
+  await symlink(disk.path, join(directory, "root"));
+  const args = loadArguments({ ...snapshot, directory, disk }, inspectHostCpu()).map((argument) =>
     argument.replace('"direct":true', '"direct":false'),
   );
-  const program = findProgram("qemu-system-x86_64");
-  const state = cleanup.adopt(openSync(snapshot.statePath, "r"), closeSync);
+  const steps: Step[] = [
+    ...listenSteps,
+    ...snapshotSteps({ ...snapshot, memoryPath: join(snapshot.directory, "memory") }),
+    ["network", networkNamespace ?? (await emptyNetwork(cleanup))],
+    tapStep,
+    ["filter"],
+  ];
+  const command = [findProgram("qemu-system-x86_64"), ...args];
 
   const startedAt = performance.now();
-  const child = spawn(LAUNCHER, ["", ...SOCKETS, "--", program, ...args], {
-    cwd: directory,
-    stdio: ["ignore", "ignore", "inherit", "pipe", state],
-  });
-  const exited = once(child, "exit");
+  const launched = cleanup.use(await launch(directory, steps, command));
   cleanup.defer(async () => {
-    child.kill("SIGKILL");
-    await exited;
+    launched.process.kill("SIGKILL");
+    await launched.process.exited;
   });
-  await once((child.stdio[3] as Readable).resume(), "close");
+  launched.proceed();
   const defaults = { env: {}, user: "", workingDir: "" };
   const options = { hostname: "bare", defaults, reseed: true, signal: AbortSignal.timeout(60_000) };
   const guest = await Guest.connect(connect(join(directory, "agent")), options);
@@ -112,5 +123,5 @@ export async function startBareVm(snapshot: PlainSnapshot): Promise<BareVm> {
     return performance.now() - savingAt;
   };
   const resources = cleanup.move();
-  return { startMs, saveFully, [Symbol.asyncDispose]: () => resources.disposeAsync() };
+  return { guest, startMs, saveFully, [Symbol.asyncDispose]: () => resources.disposeAsync() };
 }

@@ -5,7 +5,7 @@ export interface FoundProcess {
   readonly command: string;
 }
 
-/** The processes that name `directory` in their arguments, or work in it. */
+/** The processes that name `directory` in their arguments, work in it, or log to it, as a jailed VMM does. */
 export function processesOf(directory: string): FoundProcess[] {
   return readdirSync("/proc")
     .map(Number)
@@ -13,9 +13,8 @@ export function processesOf(directory: string): FoundProcess[] {
     .flatMap((pid) => {
       try {
         const command = readFileSync(`/proc/${pid}/cmdline`, "utf8").replaceAll("\0", " ");
-        return command.includes(directory) || readlinkSync(`/proc/${pid}/cwd`).startsWith(directory)
-          ? [{ pid, command }]
-          : [];
+        const isWithin = (link: string): boolean => readlinkSync(`/proc/${pid}/${link}`).startsWith(directory);
+        return command.includes(directory) || isWithin("cwd") || isWithin("fd/2") ? [{ pid, command }] : [];
       } catch {
         return [];
       }
@@ -23,7 +22,7 @@ export function processesOf(directory: string): FoundProcess[] {
 }
 
 export function vmsOf(directory: string): FoundProcess[] {
-  return processesOf(directory).filter(({ command }) => /^\S*qemu-system/.test(command));
+  return processesOf(directory).filter(({ command }) => /^\S*(qemu-system|firecracker)/.test(command));
 }
 
 export function mountsUnder(directory: string): string[] {

@@ -1,4 +1,4 @@
-../build/varve-launch: launch.c Makefile
+../build/varve-launch: $(wildcard *.c *.h) Makefile
 	mkdir -p $(@D)
-	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -static -s -o $@.new $<
+	$(CC) -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -static -s -o $@.new $(wildcard *.c)
 	mv $@.new $@

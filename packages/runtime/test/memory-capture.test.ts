@@ -8,7 +8,7 @@ import { scanPages } from "@varve/native";
 import { packRawImage, Stack } from "@varve/overlaybd";
 import { expect, test } from "vitest";
 import { captureMemory } from "../src/machine/memory-capture.ts";
-import { PAGE_BYTES, readEntries, readPageMap } from "../src/machine/page-map.ts";
+import { anonymousPages, PAGE_BYTES, readEntries, readPageMap } from "../src/vmm/page-map.ts";
 
 const PAGES = 20_000;
 const MAPPER = `
@@ -41,7 +41,7 @@ test("each capture holds exactly the pages that changed, and zeros hide the laye
   const layers: string[] = [];
   const capture = async () => {
     const path = pathOf(`capture-${layers.length}`);
-    await captureMemory(region, (await readPageMap(region)).written, layers, path);
+    await captureMemory(anonymousPages(region, await readPageMap(region)), layers, path);
     layers.push(path);
     await using stack = await Stack.open([pathOf("base"), ...layers]);
     const restored = Buffer.alloc(model.length);

@@ -1,15 +1,15 @@
 // The steps of a capture that concern the guest and its memory.
 import { statfsSync } from "node:fs";
-import { allOrFirstFailure, within } from "../async/settle.ts";
+import { within } from "../async/settle.ts";
 import type { Content } from "../content.ts";
 import { diskIsFull, messageOf, RuntimeError, storageFull } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { AGENT_PROTOCOL_VERSION } from "../guest/protocol.ts";
 import type { MachineRecord } from "../store/machine-records.ts";
+import type { Range } from "../vmm/page-map.ts";
 import type { Vm } from "../vmm/vmm.ts";
 import type { Host } from "./host.ts";
 import { captureMemory } from "./memory-capture.ts";
-import { type Range, readPageMap } from "./page-map.ts";
 
 const FREEZE_MS = 120_000;
 const NEARLY_FULL_BYTES = 2 ** 20;
@@ -47,14 +47,8 @@ export async function saveMemory(
   const below = before?.layers ?? [];
   const sinceLaunch = below.slice(below.findLastIndex((id) => record.mapped.includes(id)) + 1);
   const [layer, state] = database.transaction(() => [blobs.create("memory", owner), blobs.create("file", owner)]);
-  const region = await vm.memory();
-  const copyPages = async (): Promise<Range[]> => {
-    const { written, touched } = await readPageMap(region);
-    const earlier = sinceLaunch.map((id) => blobs.path(id));
-    await captureMemory(region, written, earlier, blobs.path(layer));
-    return touched;
-  };
-  const [touched] = await allOrFirstFailure([copyPages(), vm.saveState(blobs.path(state))]);
+  const earlier = sinceLaunch.map((id) => blobs.path(id));
+  const touched = await vm.save(blobs.path(state), (pages) => captureMemory(pages, earlier, blobs.path(layer)));
   database.transaction(() => {
     for (const id of [layer, state]) blobs.written(id);
   });
@@ -65,7 +59,7 @@ export async function saveMemory(
 
 export function explainCaptureFailure(failure: unknown, directory: string): RuntimeError {
   const cause = failure instanceof SuppressedError ? failure.suppressed : failure;
-  // QEMU does not say why it could not write its state.
+  // Not every library says why it could not write.
   const { bfree, bsize } = statfsSync(directory);
   if (bfree * bsize < NEARLY_FULL_BYTES) return diskIsFull(directory, cause);
   return (

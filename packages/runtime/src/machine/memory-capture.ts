@@ -1,8 +1,8 @@
-import { alignedBuffer, isAllZero, readProcessMemory } from "@varve/native";
+import { alignedBuffer, isAllZero } from "@varve/native";
 import { LayerWriter, Stack } from "@varve/overlaybd";
 import { allOrFirstFailure } from "../async/settle.ts";
-import type { MemoryRegion } from "../vmm/vmm.ts";
-import { addRange, PAGE_BYTES, type Range } from "./page-map.ts";
+import { addRange, PAGE_BYTES, type Range } from "../vmm/page-map.ts";
+import type { ChangedPages } from "../vmm/vmm.ts";
 
 /** Small enough to stay in the CPU's cache between its copy and its write. */
 const BATCH_BYTES = 2 ** 20;
@@ -47,20 +47,15 @@ async function keepChanged(batch: readonly Range[], pages: Buffer, earlier: Stac
   return changed;
 }
 
-/**
- * Writes a stopped VM's `written` pages to a new layer, raw and unsynced. They are all that it has written since its
- * launch, so those that its `earlier` captures already hold are left out. Nothing is reset, and so a failure costs the
- * next capture nothing.
- */
+/** Writes a stopped VM's changed pages to a new layer, raw and unsynced, but for those that its `earlier` ones hold. */
 export async function captureMemory(
-  region: MemoryRegion,
-  written: readonly Range[],
+  changed: ChangedPages,
   earlierPaths: readonly string[],
   path: string,
 ): Promise<void> {
-  await using earlier = earlierPaths.length > 0 ? await Stack.open(earlierPaths) : undefined;
+  await using earlier = changed.cumulative && earlierPaths.length > 0 ? await Stack.open(earlierPaths) : undefined;
   await using writer = await LayerWriter.create(path, {
-    size: region.size,
+    size: changed.size,
     compression: false,
     digest: false,
     sync: false,
@@ -70,8 +65,7 @@ export async function captureMemory(
 
   const copy = async (batch: Range[] | undefined, into: Buffer): Promise<Range[]> => {
     if (!batch) return [];
-    const addresses = Float64Array.from(batch.flatMap(([offset, length]) => [region.address + offset, length]));
-    await readProcessMemory(region.pid, addresses, into);
+    await changed.read(batch, into);
     return earlier ? keepChanged(batch, into, earlier, scratch) : batch;
   };
   const store = async (ranges: Range[], from: Buffer): Promise<void> => {
@@ -80,7 +74,7 @@ export async function captureMemory(
   };
   // One batch is copied out of the VM while the one before it is written.
   let ready: Range[] = [];
-  for (const batch of [...inBatches(written), undefined]) {
+  for (const batch of [...inBatches(changed.written), undefined]) {
     [ready] = await allOrFirstFailure([copy(batch, spare), store(ready, pages)]);
     [pages, spare] = [spare, pages];
   }

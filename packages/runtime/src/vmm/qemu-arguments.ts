@@ -1,25 +1,20 @@
 import { basename } from "node:path";
 import { AGENT_PORT_NAME } from "../guest/protocol.ts";
+import type { Step } from "../jail/launcher.ts";
+import type { DISKS } from "./confinement.ts";
 import type { HostCpu } from "./host-cpu.ts";
-import { type BootRequest, GUEST_MAC, type LoadRequest, type VmDisk, type VmShape } from "./vmm.ts";
+import { kernelCommandLine } from "./kernel-arguments.ts";
+import { type BootRequest, GUEST_MAC, type LoadRequest, TAP_NAME, type VmDisk, type VmShape } from "./vmm.ts";
 
 /** The version of the devices below. Snapshots hold it, so a changed device needs a new one beside this. */
 export const QEMU_HARDWARE = 1;
 
-/** The launcher listens on these, in the VM's directory, at descriptors from 10 upwards. */
-export const SOCKETS = ["qmp", "agent", "console"] as const;
-export const STATE_FD = 4;
-const TAP_FD = 9;
-const FIRST_SOCKET_FD = 10;
-export const DISKS = ["root", "rack"] as const;
+/** They lie in the VM's directory. QEMU is handed these and all else that its jail does not show as descriptors. */
+const SOCKETS = ["qmp", "agent", "console"] as const;
+const [MEMORY_FD, STATE_FD, TAP_FD, FIRST_SOCKET_FD] = [0, 4, 9, 10];
 
 /** A smaller cache of translated code saves memory, but at 32 MiB Python runs three times slower. */
 const TRANSLATION_CACHE_MIB = 64;
-
-export const processMarker = (directory: string): string => `varve-${basename(directory)}`;
-
-/** A comma in the value of an option is doubled. */
-const escaped = (value: string): string => value.replaceAll(",", ",,");
 
 export function cpuArguments(cpu: HostCpu): { accelerator: string; model: string; without: readonly string[] } {
   if (cpu.accelerator === "kvm") return { accelerator: "kvm", model: "host", without: ["vmx", "svm"] };
@@ -31,11 +26,10 @@ export function cpuArguments(cpu: HostCpu): { accelerator: string; model: string
 function diskArguments(name: (typeof DISKS)[number], disk: VmDisk | undefined): string[] {
   const backend = disk && {
     driver: disk.frontEnd === "ublk" ? "host_device" : "file",
-    filename: disk.path,
+    filename: name,
     locking: "off",
     cache: { direct: true },
-    // On a file a discard is a `fallocate`, which the launcher skips.
-    discard: disk.frontEnd === "ublk" ? "unmap" : "ignore",
+    discard: "unmap",
   };
   const node = { "node-name": name, ...(backend ?? { driver: "null-co", "read-zeroes": true }) };
   const device = `virtio-blk-device,id=${name},drive=${name},write-zeroes=off,werror=enospc`;
@@ -45,7 +39,7 @@ function diskArguments(name: (typeof DISKS)[number], disk: VmDisk | undefined): 
 function machineArguments(shape: VmShape, cpu: HostCpu, memoryBackend: string): string[] {
   const { accelerator, model, without } = cpuArguments(cpu);
   return [
-    ["-name", processMarker(shape.directory)],
+    ["-name", `varve-${basename(shape.directory)}`],
     ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"],
     ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"],
     ["-accel", accelerator, "-cpu", [model, ...without.map((feature) => `${feature}=off`)].join(",")],
@@ -70,38 +64,24 @@ function machineArguments(shape: VmShape, cpu: HostCpu, memoryBackend: string): 
   ].flat();
 }
 
-function kernelCommandLine(cpu: HostCpu, extra: readonly string[] = []): string {
-  const options = ["console=ttyS0", "quiet", "panic=-1", "reboot=t", "pci=off", "transparent_hugepage=never"];
-  // Freezing the disk for a snapshot waits out three grace periods.
-  options.push("rcupdate.rcu_expedited=1");
-  if (cpu.accelerator === "tcg") {
-    // Timing one emulated clock against another fails on a busy host, and the boot then hangs.
-    if (cpu.tscKHz) options.push(`tsc_early_khz=${cpu.tscKHz}`);
-    // An emulated CPU does not speculate.
-    options.push("tsc=reliable", "no_timer_check", "mitigations=off", "nosoftlockup");
-    // Code at a new address is translated anew, which makes a login shell four times slower.
-    options.push("norandmaps");
-  }
-  return [...options, ...extra].join(" ");
-}
-
 export function bootArguments(request: BootRequest, cpu: HostCpu): string[] {
   return [
     ...machineArguments(request, cpu, "memory-backend-ram"),
-    ...[
-      "-kernel",
-      request.kernelPath,
-      "-initrd",
-      request.initramfsPath,
-      "-append",
-      kernelCommandLine(cpu, request.extraArguments),
-    ],
+    ...["-kernel", "kernel", "-initrd", "initramfs", "-append", kernelCommandLine(cpu, request.extraArguments)],
   ];
 }
 
-export function loadArguments(request: LoadRequest, cpu: HostCpu): string[] {
+export function loadArguments(shape: VmShape, cpu: HostCpu): string[] {
+  // There is no such file. The launcher's filter answers with `MEMORY_FD`.
+  return [...machineArguments(shape, cpu, "memory-backend-file,mem-path=memory"), "-incoming", `fd:${STATE_FD}`];
+}
+
+export const listenSteps: readonly Step[] = SOCKETS.map((name, index) => ["listen", name, FIRST_SOCKET_FD + index]);
+export const tapStep: Step = ["tap", TAP_NAME, TAP_FD];
+
+export function snapshotSteps({ memoryPath, statePath }: Pick<LoadRequest, "memoryPath" | "statePath">): Step[] {
   return [
-    ...machineArguments(request, cpu, `memory-backend-file,mem-path=${escaped(request.memoryPath)}`),
-    ...["-incoming", `fd:${STATE_FD}`],
+    ["open", memoryPath, MEMORY_FD],
+    ["open", statePath, STATE_FD],
   ];
 }

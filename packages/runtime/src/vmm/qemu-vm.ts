@@ -1,78 +1,43 @@
-import { once } from "node:events";
-import { closeSync, openSync, readFileSync } from "node:fs";
-import { connect, type Socket } from "node:net";
-import { join } from "node:path";
-import { stripVTControlCharacters } from "node:util";
-import type { ProcessHandle } from "@varve/native";
+import type { Socket } from "node:net";
 import { z } from "zod";
+import { allOrFirstFailure } from "../async/settle.ts";
 import { RuntimeError } from "../errors.ts";
-import { OutputTail } from "./output-tail.ts";
-import { DISKS, type SOCKETS } from "./qemu-arguments.ts";
+import type { Jail } from "../jail/jail.ts";
+import { DISKS, STATE_BYTES_MAX, STATE_FILE } from "./confinement.ts";
+import { JailedVm } from "./jailed-vm.ts";
+import { anonymousPages, type MemoryRegion, type Range, readPageMap } from "./page-map.ts";
 import { holdWrites, untilSilent } from "./qemu-port.ts";
 import { Qmp } from "./qmp.ts";
-import type { DiskLimits, MemoryRegion, MemoryUse, Vm, VmConsole } from "./vmm.ts";
+import type { ChangedPages, DiskLimits, Vm } from "./vmm.ts";
 
-export const LOG_FILE = "vmm.log";
-const LAST_LINES = 4;
 /** Plain RAM at any memory size, above the firmware's windows. */
 const PROBE_ADDRESS = 0x100000;
 
-const memorySizeSchema = z.object({ "base-memory": z.number() });
+/** What a VMM says of itself must not send the server through a whole address space. */
+const MEMORY_BYTES_MAX = 2 ** 42;
 
-/** Goes through the directory's descriptor, because a socket's address holds only 108 bytes. */
-async function connectSocket(directory: string, name: (typeof SOCKETS)[number]): Promise<Socket> {
-  using cleanup = new DisposableStack();
-  const fd = cleanup.adopt(openSync(directory, "r"), closeSync);
-  const socket = connect(`/proc/self/fd/${fd}/${name}`).on("error", () => {});
-  try {
-    await once(socket, "connect");
-  } catch (cause) {
-    throw new RuntimeError("VM_FAILED", "QEMU has ended.", { cause });
-  }
-  return socket;
-}
-
-function lastLines(text: string): string[] {
-  const lines = stripVTControlCharacters(text).split(/[\r\n]+/);
-  return lines.filter((line) => line.trim() !== "").map((line) => line.replace(/\p{Cc}/gu, " ").slice(0, 300));
-}
+const memorySizeSchema = z.object({ "base-memory": z.int().positive().max(MEMORY_BYTES_MAX) });
 
 /** One QEMU process, started by this server or by an earlier one. */
-export class QemuVm implements Vm {
-  readonly pid: number;
-  readonly exited: Promise<string>;
-  readonly #process: ProcessHandle;
-  readonly #directory: string;
+export class QemuVm extends JailedVm implements Vm {
   readonly #qmp: Qmp;
-  readonly #console: OutputTail;
   #agent: Socket | undefined;
   #heldWrites: Disposable | undefined;
   #memory: MemoryRegion | undefined;
 
-  private constructor(process: ProcessHandle, directory: string, qmp: Socket, console: Socket) {
-    this.pid = process.pid;
-    this.#process = process;
-    this.#directory = directory;
+  private constructor(jail: Jail, qmp: Socket) {
+    super(jail, jail.openConsole("console", "socket"));
     this.#qmp = new Qmp(qmp);
-    this.#console = new OutputTail(console);
-    this.exited = Promise.all([process.exited, this.#console.closed]).then(() => this.#lastWords());
   }
 
-  /** Takes over `process`, and ends it if it cannot be reached. */
-  static async attach(process: ProcessHandle, directory: string): Promise<QemuVm> {
-    try {
-      const [qmp, console] = await Promise.all([connectSocket(directory, "qmp"), connectSocket(directory, "console")]);
-      return new QemuVm(process, directory, qmp, console);
-    } catch (cause) {
-      process.kill("SIGKILL");
-      await process.exited;
-      throw new RuntimeError("VM_FAILED", `QEMU did not start: ${logLines(directory).join(" | ")}`, { cause });
-    }
+  static async attach(jail: Jail): Promise<QemuVm> {
+    return new QemuVm(jail, await jail.connect("qmp"));
   }
 
   async connectAgent(): Promise<Socket> {
-    this.#agent = await connectSocket(this.#directory, "agent");
-    return this.#agent;
+    this.#agent = await this.jail.connect("agent");
+    // Asked after the guest's first answer, so that neither its start nor a capture waits for it.
+    return this.#agent.pause().once("data", () => this.memory().catch(() => {}));
   }
 
   async stop(): Promise<void> {
@@ -92,9 +57,27 @@ export class QemuVm implements Vm {
     await this.#qmp.execute("cont");
   }
 
-  async saveState(path: string): Promise<void> {
-    // Despite its name this needs no Xen, and it is the one command that leaves out privately mapped memory.
-    await this.#qmp.execute("xen-save-devices-state", { filename: path, live: false });
+  async save(statePath: string, store: (pages: ChangedPages) => Promise<void>): Promise<Range[]> {
+    const region = await this.memory();
+    const saveState = async (): Promise<void> => {
+      // Despite its name this needs no Xen, and it is the one command that leaves out privately mapped memory.
+      await this.#qmp.execute("xen-save-devices-state", { filename: STATE_FILE, live: false });
+      await this.jail.copyOut(STATE_FILE, STATE_BYTES_MAX, statePath);
+    };
+    const savePages = async (): Promise<Range[]> => {
+      const map = await readPageMap(region);
+      await store(anonymousPages(region, map));
+      return map.touched;
+    };
+    const [, touched] = await allOrFirstFailure([saveState(), savePages()]);
+    return touched;
+  }
+
+  /** Each capture is compared with those on record. */
+  async confirmSave(): Promise<void> {}
+
+  async touchedMemory(): Promise<Range[]> {
+    return (await readPageMap(await this.memory())).touched;
   }
 
   async memory(): Promise<MemoryRegion> {
@@ -114,44 +97,8 @@ export class QemuVm implements Vm {
     await Promise.all(DISKS.map((id) => this.#qmp.execute("block_set_io_throttle", { id, ...limits })));
   }
 
-  console(): VmConsole {
-    return this.#console;
-  }
-
-  memoryUse(): MemoryUse {
-    try {
-      const status = readFileSync(`/proc/${this.pid}/status`, "utf8");
-      const privateBytes = Number(/^RssAnon:\s*(\d+)/m.exec(status)?.[1] ?? 0) * 1024;
-      return { privateBytes, chargedBytes: privateBytes };
-    } catch {
-      return { privateBytes: 0, chargedBytes: 0 };
-    }
-  }
-
-  async kill(): Promise<void> {
-    this.#process.kill("SIGKILL");
-    await this.exited;
-  }
-
-  release(): void {
+  override release(): void {
     this.#qmp.close();
-    this.#console.close();
-    this.#process[Symbol.dispose]();
-  }
-
-  #lastWords(): string {
-    const console = lastLines(this.#console.tail());
-    // A panic's cause lies within a page of registers and stack.
-    const causes = console.filter((line) => /BUG|Oops|RIP:|Kernel panic|varve-agent:/.test(line));
-    const said = (causes.length > 0 ? causes : console).slice(-LAST_LINES);
-    return [...logLines(this.#directory), ...said].join(" | ");
-  }
-}
-
-function logLines(directory: string): string[] {
-  try {
-    return lastLines(readFileSync(join(directory, LOG_FILE), "utf8")).slice(-LAST_LINES);
-  } catch {
-    return [];
+    super.release();
   }
 }

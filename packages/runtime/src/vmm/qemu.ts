@@ -1,20 +1,28 @@
 import { spawn } from "node:child_process";
-import { once } from "node:events";
-import { closeSync, existsSync, openSync, readdirSync, readFileSync, readlinkSync } from "node:fs";
-import { basename, dirname, join } from "node:path";
-import { Duplex, type Readable } from "node:stream";
+import { existsSync, realpathSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { Duplex } from "node:stream";
 import { text } from "node:stream/consumers";
-import { ProcessHandle } from "@varve/native";
 import { z } from "zod";
 import { RuntimeError } from "../errors.ts";
 import { findProgram } from "../host/programs.ts";
+import { type JailPlan, Jails, provide } from "../jail/jails.ts";
+import type { Step } from "../jail/launcher.ts";
+import { whyIncompatible } from "./compatibility.ts";
+import { adoptVms, diskStep, limitsFor, STATE_BYTES_MAX, STATE_FILE } from "./confinement.ts";
 import { type HostCpu, inspectHostCpu } from "./host-cpu.ts";
-import { bootArguments, cpuArguments, loadArguments, processMarker, QEMU_HARDWARE, SOCKETS } from "./qemu-arguments.ts";
-import { LOG_FILE, QemuVm } from "./qemu-vm.ts";
+import {
+  bootArguments,
+  cpuArguments,
+  listenSteps,
+  loadArguments,
+  QEMU_HARDWARE,
+  snapshotSteps,
+  tapStep,
+} from "./qemu-arguments.ts";
+import { QemuVm } from "./qemu-vm.ts";
 import { Qmp } from "./qmp.ts";
 import type { BootRequest, LoadRequest, Vm, Vmm, VmmIdentity, VmShape } from "./vmm.ts";
-
-export const LAUNCHER = join(import.meta.dirname, "../../build/varve-launch");
 
 const versionSchema = z.object({ qemu: z.object({ major: z.number(), minor: z.number(), micro: z.number() }) });
 const modelSchema = z.object({ model: z.object({ props: z.record(z.string(), z.unknown()) }) });
@@ -56,10 +64,13 @@ export class Qemu implements Vmm {
   readonly summary: string;
   readonly #program: string;
   readonly #cpu: HostCpu;
+  readonly #installation: readonly Step[];
+  readonly #jails = new Jails();
 
   private constructor(program: string, cpu: HostCpu, identity: VmmIdentity) {
     this.#program = program;
     this.#cpu = cpu;
+    this.#installation = showInstallation(program);
     this.identity = identity;
     this.summary =
       cpu.accelerator === "kvm"
@@ -67,81 +78,50 @@ export class Qemu implements Vmm {
         : `QEMU ${identity.version} under software emulation, as ${cpu.reason}. Emulation is slow, and QEMU does not count it as a security boundary.`;
   }
 
-  static async open(): Promise<Qemu> {
-    const program = findProgram("qemu-system-x86_64");
-    if (!existsSync(LAUNCHER)) throw new RuntimeError("HOST_UNFIT", `${LAUNCHER} is not built. Run 'npm run setup'.`);
-    const cpu = inspectHostCpu();
+  static async open(cpu = inspectHostCpu()): Promise<Qemu> {
+    const program = realpathSync(findProgram("qemu-system-x86_64"));
     return new Qemu(program, cpu, await identify(program, cpu));
   }
 
   whyNot(saved: VmmIdentity): string | undefined {
-    const own = this.identity;
-    // `microvm` has no versioned machine types, so QEMU promises nothing from one release to the next.
-    const describe = ({ name, version, accelerator }: VmmIdentity): string =>
-      `${name} ${version.split(".", 2).join(".")} (${accelerator})`;
-    if (describe(saved) !== describe(own))
-      return `it was saved by ${describe(saved)}, and this host has ${describe(own)}`;
-    if (saved.hardware > own.hardware) return "it has devices that only a later release of Varve knows";
-    if (saved.cpuVendor !== own.cpuVendor) return `its CPU is ${saved.cpuVendor}, and this host's is ${own.cpuVendor}`;
-    const missing = saved.cpuFeatures.filter((feature) => !own.cpuFeatures.includes(feature));
-    return missing.length > 0 ? `this host's CPU lacks ${missing.join(", ")}` : undefined;
+    return whyIncompatible(saved, this.identity);
   }
 
   boot(request: BootRequest): Promise<Vm> {
-    return this.#launch(request, bootArguments(request, this.#cpu));
+    const files = [provide(request.kernelPath, "kernel"), provide(request.initramfsPath, "initramfs")];
+    return this.#launch(request, bootArguments(request, this.#cpu), [], files);
   }
 
   load(request: LoadRequest): Promise<Vm> {
-    return this.#launch(request, loadArguments(request, this.#cpu), request.statePath);
+    return this.#launch(request, loadArguments(request, this.#cpu), snapshotSteps(request), []);
   }
 
-  async adopt(parent: string): Promise<Map<string, Vm>> {
-    const adopted = new Map<string, Vm>();
-    for (const pid of readdirSync("/proc").map(Number).filter(Number.isInteger)) {
-      const directory = vmDirectoryOf(pid);
-      if (directory === undefined || dirname(directory) !== parent) continue;
-      const handle = ProcessHandle.open(pid);
-      // The number may have gone to another process before the handle held it.
-      if (!handle || vmDirectoryOf(pid) !== directory) handle?.[Symbol.dispose]();
-      else await QemuVm.attach(handle, directory).then((vm) => adopted.set(basename(directory), vm), ignoreEnded);
-    }
-    return adopted;
+  adopt(parent: string): Promise<Map<string, Vm>> {
+    return adoptVms(this.#jails, parent, "qemu", (jail) => QemuVm.attach(jail));
   }
 
-  async #launch(shape: VmShape, args: string[], statePath?: string): Promise<QemuVm> {
-    const { directory, networkNamespace = "" } = shape;
-    using descriptors = new DisposableStack();
-    const log = descriptors.adopt(openSync(join(directory, LOG_FILE), "a"), closeSync);
-    const state = statePath === undefined ? [] : [descriptors.adopt(openSync(statePath, "r"), closeSync)];
-    const child = spawn(LAUNCHER, [networkNamespace, ...SOCKETS, "--", this.#program, ...args], {
-      cwd: directory,
-      detached: true,
-      env: {},
-      stdio: ["ignore", log, log, "pipe", ...state],
-    });
-    child.unref();
-    // Opened before the event loop can reap the child, so the number is still its own.
-    const handle = child.pid === undefined ? undefined : ProcessHandle.open(child.pid);
-    if (!handle) {
-      const [cause] = await once(child, "error");
-      throw new RuntimeError("VM_FAILED", `QEMU did not start: ${cause}`, { cause });
-    }
-    await once((child.stdio[3] as Readable).resume(), "close");
-    return QemuVm.attach(handle, directory);
+  #launch(shape: VmShape, args: string[], descriptors: Step[], files: Step[]): Promise<Vm> {
+    const inside: Step[] = [tapStep, ...this.#installation, ...files, diskStep("root", shape.disk)];
+    if (shape.rack) inside.push(diskStep("rack", shape.rack));
+    if (this.#cpu.accelerator === "kvm") inside.push(["device", "/dev/kvm", "dev/kvm"]);
+    inside.push(["create", STATE_FILE], ["enter"], ["filter"]);
+    const plan: JailPlan = {
+      directory: shape.directory,
+      limits: limitsFor(shape),
+      networkNamespace: shape.networkNamespace,
+      before: [...listenSteps, ...descriptors],
+      root: { path: "jail", freeBytes: STATE_BYTES_MAX },
+      inside,
+      command: [this.#program, ...args],
+    };
+    return this.#jails.start(plan, (jail) => QemuVm.attach(jail));
   }
 }
 
-/** A VM is known by its working directory and its name, so a crash just after its launch cannot orphan it. */
-function vmDirectoryOf(pid: number): string | undefined {
-  try {
-    const directory = readlinkSync(`/proc/${pid}/cwd`).replace(/ \(deleted\)$/, "");
-    const marked = readFileSync(`/proc/${pid}/cmdline`, "utf8").includes(`\0-name\0${processMarker(directory)}\0`);
-    return marked ? directory : undefined;
-  } catch {
-    return undefined;
-  }
-}
-
-function ignoreEnded(error: unknown): void {
-  if (!(error instanceof RuntimeError)) throw error;
+/** The program, its libraries and its firmware. */
+function showInstallation(program: string): Step[] {
+  const prefix = dirname(dirname(program));
+  const own = ["lib", "share/qemu", "share/seabios"].map((name) => join(prefix, name));
+  const paths = new Set(["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", ...own, program]);
+  return [...paths].filter(existsSync).map((path) => ["show", path, `.${path}`]);
 }

@@ -1,6 +1,7 @@
 import type { Duplex } from "node:stream";
 import type { FrontEnd } from "@varve/ublk";
 import { z } from "zod";
+import type { MemoryRegion, Range } from "./page-map.ts";
 
 /** What saved a machine's state, and so what it takes to load it. */
 export const vmmIdentitySchema = z.object({
@@ -51,11 +52,15 @@ export interface LoadRequest extends VmShape {
   readonly statePath: string;
 }
 
-/** Where a stopped VM's memory is. Its anonymous pages are those that it has written since its launch. */
-export interface MemoryRegion {
-  readonly pid: number;
-  readonly address: number;
+/** The pages of a stopped VM that its next layer must hold. */
+export interface ChangedPages {
+  /** Of its whole memory. */
   readonly size: number;
+  readonly written: readonly Range[];
+  /** Whether `written` goes back to its launch, and so has much that earlier captures hold. */
+  readonly cumulative: boolean;
+  /** Copies ranges, end to end. */
+  read(ranges: readonly Range[], into: Buffer): Promise<void>;
 }
 
 /** For reads and writes together. What is left out has no limit. */
@@ -79,6 +84,7 @@ export interface MemoryUse {
 }
 
 export interface Vm {
+  /** The VMM's own process, as the host numbers it. */
   readonly pid: number;
   /** Resolves when the process has ended, with its last words. */
   readonly exited: Promise<string>;
@@ -90,8 +96,12 @@ export interface Vm {
   onDiskFull(listener: () => void): void;
   /** Does nothing to a VM that runs. */
   resume(): Promise<void>;
-  /** Writes a stopped VM's state, without its memory. */
-  saveState(path: string): Promise<void>;
+  /** Writes a stopped VM's state to `statePath`, and has `store` copy its pages. Gives what `touchedMemory` would. */
+  save(statePath: string, store: (pages: ChangedPages) => Promise<void>): Promise<Range[]>;
+  /** Says that the last `save` is on record. Until then, the next one has its pages too. */
+  confirmSave(): Promise<void>;
+  /** What it has read or written since its launch. */
+  touchedMemory(): Promise<Range[]>;
   memory(): Promise<MemoryRegion>;
   /** Replaces the limits. A VM starts with none, whatever its snapshot's had. */
   limitDisks(limits: DiskLimits): Promise<void>;

@@ -1,0 +1,138 @@
+import { once } from "node:events";
+import { closeSync, constants, fstatSync, openSync } from "node:fs";
+import { type FileHandle, open, writeFile } from "node:fs/promises";
+import { connect, type OnReadOpts, Socket } from "node:net";
+import { join } from "node:path";
+import type { ProcessHandle } from "@varve/native";
+import { RuntimeError } from "../errors.ts";
+import type { MemoryUse } from "../vmm/vmm.ts";
+import type { Cgroup } from "./cgroup.ts";
+import { OutputTail } from "./output-tail.ts";
+
+/** The named pipe, in a VM's directory, that is its VMM's standard error. */
+export const LOG_PIPE = "log";
+
+const O_PATH = 0o10000000;
+const LAST_LINES = 4;
+
+/** A confined VMM, started by this server or by an earlier one. Whatever comes out of it is hostile. */
+export class Jail {
+  readonly pid: number;
+  readonly directory: string;
+  /** Resolves when the process has ended and its cgroup is gone, with its last words. */
+  readonly exited: Promise<string>;
+  readonly #process: ProcessHandle;
+  readonly #cgroup: Cgroup;
+  readonly #log: OutputTail;
+  #console: OutputTail | undefined;
+  #ended = false;
+
+  constructor(process: ProcessHandle, cgroup: Cgroup, directory: string) {
+    this.pid = process.pid;
+    this.directory = directory;
+    this.#process = process;
+    this.#cgroup = cgroup;
+    this.#log = this.#readPipe(LOG_PIPE);
+    this.exited = process.exited.then(async () => {
+      this.#ended = true;
+      await Promise.all([cgroup.remove(), this.#log.drain(), this.#console?.drain()]);
+      return this.#lastWords();
+    });
+  }
+
+  get ended(): boolean {
+    return this.#ended;
+  }
+
+  /** Takes the guest's console from a pipe or a socket in the VM's directory. */
+  openConsole(name: string, kind: "pipe" | "socket"): OutputTail {
+    this.#console =
+      kind === "pipe" ? this.#readPipe(name) : new OutputTail((onread) => dial(join(this.directory, name), onread));
+    return this.#console;
+  }
+
+  /** To a socket in the VM's directory. */
+  connect(name: string): Promise<Socket> {
+    return connected(() => dial(join(this.directory, name)));
+  }
+
+  /** To a socket that the VMM has made in its root. */
+  connectInside(name: string): Promise<Socket> {
+    return connected(() => dial(this.#inside(name)));
+  }
+
+  /** Opens a file in the VMM's root, which may have put a link or a pipe in its place. */
+  async openInside(name: string, bytesMax: number, flags = constants.O_RDONLY): Promise<FileHandle> {
+    const file = await open(this.#inside(name), flags | constants.O_NOFOLLOW | constants.O_NONBLOCK);
+    const status = fstatSync(file.fd);
+    if (status.isFile() && status.size <= bytesMax) return file;
+    await file.close();
+    throw new RuntimeError("VM_FAILED", `The VMM's ${name} is not a plain file of at most ${bytesMax} bytes.`);
+  }
+
+  /** Copies, so that the VMM never holds a file of the host's. */
+  async copyOut(name: string, bytesMax: number, path: string): Promise<void> {
+    await using file = await this.openInside(name, bytesMax);
+    const buffer = Buffer.allocUnsafe(Math.min(bytesMax, fstatSync(file.fd).size));
+    const { bytesRead } = await file.read(buffer, 0, buffer.length, 0);
+    await writeFile(path, buffer.subarray(0, bytesRead), { mode: 0o600 });
+  }
+
+  memoryUse(): MemoryUse {
+    return this.#cgroup.memoryUse();
+  }
+
+  /** Resolves when the process has ended. */
+  async kill(): Promise<void> {
+    this.#process.kill("SIGKILL");
+    await this.exited;
+  }
+
+  /** Lets go of the process, which runs on. */
+  release(): void {
+    this.#log.close();
+    this.#console?.close();
+    this.#process[Symbol.dispose]();
+  }
+
+  #inside(name: string): string {
+    // The number may be another jail's by now.
+    if (this.#ended) throw new RuntimeError("VM_FAILED", "The VM has ended.");
+    return `/proc/${this.pid}/root/${name}`;
+  }
+
+  #readPipe(name: string): OutputTail {
+    const fd = openSync(join(this.directory, name), constants.O_RDONLY | constants.O_NONBLOCK);
+    return new OutputTail((onread) => new Socket({ fd, readable: true, writable: false, onread }));
+  }
+
+  #lastWords(): string {
+    const console = this.#console?.lines() ?? [];
+    // A panic's cause lies within a page of registers and stack.
+    const causes = console.filter((line) => /BUG|Oops|RIP:|Kernel panic|varve-agent:/.test(line));
+    const said = causes.length > 0 ? causes : console;
+    return [this.#log.lines(), said].flatMap((lines) => lines.slice(-LAST_LINES)).join(" | ");
+  }
+}
+
+/** Goes through a descriptor, because an address holds only 108 bytes, and because a link must not be followed. */
+function dial(path: string, onread?: OnReadOpts): Socket {
+  const fd = openSync(path, O_PATH | constants.O_NOFOLLOW);
+  try {
+    if (!fstatSync(fd).isSocket()) throw new Error(`${path} is not a socket.`);
+    // Node makes the call at once, and only reports on it later.
+    return connect({ path: `/proc/self/fd/${fd}`, onread }).on("error", () => {});
+  } finally {
+    closeSync(fd);
+  }
+}
+
+async function connected(start: () => Socket): Promise<Socket> {
+  try {
+    const socket = start();
+    await once(socket, "connect");
+    return socket;
+  } catch (cause) {
+    throw new RuntimeError("VM_FAILED", "The VM has ended.", { cause });
+  }
+}

@@ -1,0 +1,16 @@
+import type { HostCpu } from "./host-cpu.ts";
+
+export function kernelCommandLine(cpu: HostCpu, extra: readonly string[] = []): string {
+  const options = ["console=ttyS0", "quiet", "panic=-1", "reboot=t", "pci=off", "transparent_hugepage=never"];
+  // Freezing the disk for a snapshot waits out three grace periods.
+  options.push("rcupdate.rcu_expedited=1");
+  if (cpu.accelerator === "tcg") {
+    // Timing one emulated clock against another fails on a busy host, and the boot then hangs.
+    if (cpu.tscKHz) options.push(`tsc_early_khz=${cpu.tscKHz}`);
+    // An emulated CPU does not speculate.
+    options.push("tsc=reliable", "no_timer_check", "mitigations=off", "nosoftlockup");
+    // Code at a new address is translated anew, which makes a login shell four times slower.
+    options.push("norandmaps");
+  }
+  return [...options, ...extra].join(" ");
+}

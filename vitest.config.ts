@@ -7,6 +7,8 @@ export default defineConfig({
   resolve: { conditions },
   ssr: { resolve: { conditions } },
   test: {
+    // A server with a network changes routes and the firewall, so a test gives it one only inside a namespace.
+    env: { VARVE_NETWORK: "none" },
     // Generous on purpose: no test measures speed, and CI shares two cores with emulated guests.
     testTimeout: 120_000,
     hookTimeout: 300_000,

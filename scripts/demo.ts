@@ -20,7 +20,7 @@ async function step<T>(label: string, work: () => Promise<T>, show?: (result: T)
 /** Takes the SDK's variables from what the server prints, as a user would. */
 async function startServer(cleanup: AsyncDisposableStack): Promise<void> {
   const apiKey = `e2b_${randomBytes(20).toString("hex")}`;
-  const server = spawn(VARVE, ["serve", "--data-dir", dataDirectory, "--port", "0"], {
+  const server = spawn(VARVE, ["serve", "--data-dir", dataDirectory, "--port", "0", "--network", "none"], {
     env: { ...process.env, VARVE_API_KEY: apiKey },
     stdio: ["ignore", "pipe", "pipe"],
   });

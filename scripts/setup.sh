@@ -9,9 +9,10 @@ LIBURING_OLDEST=2.3
 PACKAGES=(
   gcc make libc6-dev liburing-dev libzstd-dev liblz4-dev libext2fs-dev
   qemu-system-x86 mmdebstrap debian-archive-keyring kmod zstd xz-utils e2fsprogs ca-certificates curl
+  nftables iproute2 iptables
 )
 TEST_PACKAGES=(
-  busybox-static fio bindfs iproute2 util-linux tmux python3 python3-venv
+  busybox-static fio bindfs util-linux tmux python3 python3-venv
   docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl
 )
 

@@ -15,6 +15,8 @@ export interface ServerOptions {
   /** For `varve serve`. Warm pools are off unless these set a size. */
   readonly args?: readonly string[];
   readonly env?: Record<string, string | undefined>;
+  /** Comes before the command, as to enter a network namespace. Only there may `args` turn the network on. */
+  readonly launcher?: readonly string[];
   /** By default a new one, which is removed afterwards. */
   readonly directory?: string;
   /** Whether its default repository starts with `base`. Otherwise it builds that, or finds it. */
@@ -89,8 +91,9 @@ export class TestServer implements AsyncDisposable {
   /** Starts the process, on the port that it had before, and waits until it is ready. */
   async launch(extraArgs: readonly string[] = []): Promise<void> {
     const args = ["serve", "--data-dir", this.directory, "--port", `${this.port}`, "--pool-size", "0"];
-    const child = spawn(VARVE, [...args, ...(this.#options.args ?? []), ...extraArgs], {
-      env: { ...process.env, ...this.#options.env, VARVE_API_KEY: this.apiKey },
+    const [program, ...rest] = [...(this.#options.launcher ?? []), VARVE, ...args, ...(this.#options.args ?? [])];
+    const child = spawn(program, [...rest, ...extraArgs], {
+      env: { ...process.env, VARVE_NETWORK: "none", ...this.#options.env, VARVE_API_KEY: this.apiKey },
       stdio: ["ignore", "pipe", "pipe"],
     });
     this.#child = child;
@@ -161,6 +164,9 @@ export class TestServer implements AsyncDisposable {
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
+    // With a network, only a server in its own namespace can take its links down.
+    if (this.#options.launcher && this.#child?.exitCode === null && !this.#child.signalCode)
+      await this.killAll().catch(() => {});
     await this.signal("SIGTERM");
     if (processesOf(this.directory).length > 0) {
       await using runtime = await Runtime.open({ dataDirectory: this.directory, poolSize: 0 });

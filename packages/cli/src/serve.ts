@@ -1,7 +1,7 @@
 import { isIPv6 } from "node:net";
 import { resolve } from "node:path";
 import { ApiServer } from "@varve/e2b-api";
-import { Runtime } from "@varve/runtime";
+import { type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
 import { generateKey, keyFileOf, keyFromEnvironment, storedKey } from "./api-key.ts";
 import { type ExpiryFlags, expiryOf } from "./commands/storage.ts";
 import { createLogger } from "./logger.ts";
@@ -16,6 +16,16 @@ export interface ServeFlags extends ExpiryFlags {
   readonly poolSize?: number;
   readonly poolMemory?: number;
   readonly kernel?: string;
+  readonly vmm: VmmChoice;
+  readonly memoryLimit?: number;
+  readonly overcommit?: number;
+  readonly admissionWait?: number;
+  readonly network: NetworkSettings["mode"];
+  readonly networkRange?: string;
+  readonly networkAllow?: string[];
+  readonly networkDeny?: string[];
+  readonly networkDns?: string[];
+  readonly allowBootArg?: string[];
 }
 
 const shellQuoted = (text: string): string =>
@@ -60,9 +70,22 @@ export async function serve(flags: ServeFlags): Promise<void> {
     poolSize: flags.poolSize,
     poolMemoryBytes: flags.poolMemory,
     expiry: expiryOf(flags),
+    vmm: flags.vmm,
+    memoryLimitBytes: flags.memoryLimit,
+    overcommit: flags.overcommit,
+    admissionWaitMs: flags.admissionWait && 1000 * flags.admissionWait,
+    network: {
+      mode: flags.network,
+      range: flags.networkRange,
+      allow: flags.networkAllow,
+      deny: flags.networkDeny,
+      dns: flags.networkDns,
+    },
+    bootArgumentPrefixes: flags.allowBootArg,
     logger,
   });
   logger.info(`Guests run in ${runtime.vmmSummary}`);
+  logger.info(runtime.networkSummary);
   const apiKey = givenKey ?? storedKey(flags.dataDir) ?? generateKey(flags.dataDir);
   if (await Promise.race([runtime.prepareBase().then(() => true), signalled.promise])) {
     await server.serve({ runtime, apiKey, domain: flags.domain, logger });

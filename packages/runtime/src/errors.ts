@@ -1,7 +1,13 @@
 export type RuntimeErrorCode =
   | "BAD_REQUEST"
+  | "CONFLICT"
   | "DATA_DIRECTORY_BUSY"
+  | "EXTENSION_FAILED"
+  | "FORBIDDEN"
   | "HOST_UNFIT"
+  | "NODE_FULL"
+  | "NOT_FOUND"
+  | "QUOTA_EXCEEDED"
   | "REPOSITORY_FAILED"
   | "REPOSITORY_MISMATCH"
   | "SANDBOX_NOT_FOUND"
@@ -12,6 +18,7 @@ export type RuntimeErrorCode =
   | "SNAPSHOT_INCOMPATIBLE"
   | "SNAPSHOT_NOT_FOUND"
   | "STORAGE_FULL"
+  | "UNAVAILABLE"
   | "UNKNOWN_FORMAT"
   | "VM_FAILED";
 

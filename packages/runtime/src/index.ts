@@ -1,8 +1,17 @@
 export { RuntimeError, type RuntimeErrorCode } from "./errors.ts";
 export * from "./guest/index.ts";
 export type { Safety, SandboxInfo, SnapshotInfo } from "./info.ts";
-export type { CreateRequest, Sandboxes } from "./lifecycle/sandboxes.ts";
+export type { ColdRequest, CreateRequest, ImageDrive, SandboxOptions } from "./lifecycle/creation.ts";
+export type { Extension, ExtensionParams, ExtensionStart } from "./lifecycle/extension.ts";
+export type { LogEntry, MetricsSample } from "./lifecycle/journal.ts";
+export type { Quota } from "./lifecycle/quotas.ts";
+export type { Sandboxes } from "./lifecycle/sandboxes.ts";
+export { bandwidthSchema, type NetworkPolicy, networkPolicySchema } from "./network/policy.ts";
+export type { NetworkSettings } from "./network/settings.ts";
+export type { NodeInfo } from "./node-info.ts";
 export type { ExpiryPolicy } from "./repository/expiry.ts";
 export { Runtime, type RuntimeOptions, type Usage } from "./runtime.ts";
 export type { Collection } from "./snapshots/collector.ts";
 export type { Library } from "./snapshots/library.ts";
+export type { SandboxQuery } from "./store/sandbox-records.ts";
+export type { VmmChoice } from "./vmm/open.ts";

@@ -30,7 +30,12 @@ export interface SandboxInfo extends Settings, Resources {
   readonly startedAt: number;
   /** A running sandbox's deadline, or when it was paused. */
   readonly endsAt: number;
-  readonly pause?: { readonly memory: boolean; readonly safety: Safety };
+  readonly pause?: {
+    readonly memory: boolean;
+    readonly safety: Safety;
+    /** The node paused it for lack of memory. It keeps its deadline, and any use resumes it. */
+    readonly shelved: boolean;
+  };
 }
 
 export interface SnapshotInfo extends Resources {
@@ -64,7 +69,12 @@ function safetyOf({ snapshots, repository }: Store, publisher: Publisher, { id, 
   };
 }
 
-export function describeSandbox(store: Store, publisher: Publisher, record: SandboxRecord): SandboxInfo | undefined {
+export function describeSandbox(
+  store: Store,
+  publisher: Publisher,
+  record: SandboxRecord,
+  shelved: boolean,
+): SandboxInfo | undefined {
   const { id, startedAt, endsAt, settings, standing } = record;
   if (standing.state === "lost") return undefined;
   const pause = standing.state === "paused" ? store.snapshots.get(standing.snapshotId) : undefined;
@@ -77,7 +87,7 @@ export function describeSandbox(store: Store, publisher: Publisher, record: Sand
     state: standing.state,
     startedAt,
     endsAt,
-    pause: pause && { memory: content.memory !== undefined, safety: safetyOf(store, publisher, pause) },
+    pause: pause && { memory: content.memory !== undefined, safety: safetyOf(store, publisher, pause), shelved },
   };
 }
 

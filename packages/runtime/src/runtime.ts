@@ -1,23 +1,32 @@
 import { existsSync } from "node:fs";
-import { availableParallelism, totalmem } from "node:os";
+import { availableParallelism } from "node:os";
 import { BlockDaemon } from "@varve/ublk";
 import pLimit from "p-limit";
 import { type Logger, pino } from "pino";
 import { Background } from "./async/background.ts";
 import { waitAtMost } from "./async/settle.ts";
 import { blobsOf } from "./content.ts";
+import { Capacity, type CapacityOptions } from "./density/capacity.ts";
+import { Pressure } from "./density/pressure.ts";
 import { codeOf, messageOf, RuntimeError } from "./errors.ts";
 import { lazyBootFiles } from "./host/boot-files.ts";
 import { defaultCacheDirectory } from "./host/cache.ts";
 import { DataDirectory } from "./host/data-directory.ts";
 import { startHousekeeping } from "./housekeeping.ts";
+import { newId } from "./ids.ts";
 import { enforceDeadlines } from "./lifecycle/deadlines.ts";
+import type { Extension } from "./lifecycle/extension.ts";
+import { Monitor } from "./lifecycle/monitor.ts";
 import { recover } from "./lifecycle/recovery.ts";
+import { remediesOf } from "./lifecycle/relief.ts";
 import { Sandboxes } from "./lifecycle/sandboxes.ts";
 import { Transitions } from "./lifecycle/transitions.ts";
 import type { Host } from "./machine/host.ts";
 import { WarmPools } from "./machine/pool.ts";
 import { Prefetcher } from "./machine/prefetcher.ts";
+import { Network } from "./network/network.ts";
+import type { NetworkSettings } from "./network/settings.ts";
+import { describeNode, type NodeInfo } from "./node-info.ts";
 import type { ExpiryPolicy } from "./repository/expiry.ts";
 import { BASE_TEMPLATE, hostTag } from "./snapshots/base.ts";
 import { Catalog } from "./snapshots/catalog.ts";
@@ -27,14 +36,14 @@ import { Library } from "./snapshots/library.ts";
 import { Publisher } from "./snapshots/publisher.ts";
 import { Templates } from "./snapshots/templates.ts";
 import { openStore } from "./store/store.ts";
-import { Qemu } from "./vmm/qemu.ts";
+import { openVmm, type VmmChoice } from "./vmm/open.ts";
 
 /** A start does not wait out an outage. */
 const CONNECT_MS = 3000;
 const DEFAULT_POOL_SIZE = 2;
 const DEFAULT_POOL_MEMORY_SHARE = 0.05;
 
-export interface RuntimeOptions {
+export interface RuntimeOptions extends CapacityOptions {
   readonly dataDirectory: string;
   /** A directory, or `s3://BUCKET[/PREFIX]`. By default the one that the data directory had last, or one inside it. */
   readonly repository?: string;
@@ -46,6 +55,12 @@ export interface RuntimeOptions {
   readonly poolSize?: number;
   readonly poolMemoryBytes?: number;
   readonly expiry?: ExpiryPolicy;
+  readonly vmm?: VmmChoice;
+  /** By default guests have none. */
+  readonly network?: NetworkSettings;
+  readonly extension?: Extension;
+  /** The beginnings of the kernel arguments that a cold start may ask for. By default none. */
+  readonly bootArgumentPrefixes?: readonly string[];
   readonly logger?: Logger;
 }
 
@@ -62,6 +77,9 @@ interface Parts {
   readonly pools: WarmPools;
   readonly templates: Templates;
   readonly collector: Collector;
+  readonly monitor: Monitor;
+  readonly extension: Extension | undefined;
+  readonly bootArgumentPrefixes: readonly string[];
 }
 
 /** One data directory's sandboxes and snapshots. Disposal leaves running sandboxes running, for the next one to adopt. */
@@ -70,6 +88,8 @@ export class Runtime implements AsyncDisposable {
   readonly snapshots: Library;
   /** What runs the guests, and why. */
   readonly vmmSummary: string;
+  readonly networkSummary: string;
+  readonly #instance = { instanceId: newId(), startedAt: Date.now() };
   readonly #parts: Parts;
   readonly #resources: AsyncDisposableStack;
   readonly #expiry: ExpiryPolicy | undefined;
@@ -81,16 +101,23 @@ export class Runtime implements AsyncDisposable {
     this.sandboxes = new Sandboxes(parts);
     this.snapshots = new Library(parts);
     this.vmmSummary = parts.host.vmm.summary;
+    this.networkSummary = parts.host.network.summary;
   }
 
   /** Locks the data directory, adopts what an earlier server left running, and finishes or undoes what it left half done. */
   static async open(options: RuntimeOptions): Promise<Runtime> {
-    const { logger = pino({ enabled: false }), poolSize = DEFAULT_POOL_SIZE } = options;
+    const {
+      logger = pino({ enabled: false }),
+      poolSize = DEFAULT_POOL_SIZE,
+      extension,
+      bootArgumentPrefixes = [],
+    } = options;
     checkHost();
     await using resources = new AsyncDisposableStack();
-    const vmm = await Qemu.open();
+    const vmm = await openVmm({ choice: options.vmm, cacheDirectory: defaultCacheDirectory() });
     const directory = resources.use(DataDirectory.lock(options.dataDirectory));
     const store = await openStore(directory, options.repository, resources);
+    const network = resources.use(await Network.open({ ...options.network, directory: directory.network, logger }));
     const daemon = await BlockDaemon.start({ directory: directory.block, cacheBytes: options.cacheBytes });
     resources.defer(async () => ((await daemon.list()).length > 0 ? daemon[Symbol.asyncDispose]() : daemon.shutdown()));
 
@@ -103,13 +130,14 @@ export class Runtime implements AsyncDisposable {
     const compactor = new Compactor(store, background);
     const bootFiles = lazyBootFiles(cache, directory.scratch, options.kernelDirectory);
     const prefetcher = new Prefetcher(store, daemon, background);
-    const host: Host = { store, daemon, vmm, compactor, prefetcher, background, logger, bootFiles };
+    const capacity = new Capacity(background, options);
+    const host: Host = { store, daemon, vmm, capacity, network, compactor, prefetcher, background, logger, bootFiles };
     const catalog = new Catalog(store, background, hostTag(vmm.identity));
     const publisher = new Publisher(store, compactor, background);
-    const transitions = new Transitions(host, publisher, catalog);
+    const transitions = new Transitions({ host, publisher, catalog, extension });
     const templates = new Templates({ host, catalog, publisher, cache });
     const collector = new Collector(store, catalog);
-    const memoryBytes = options.poolMemoryBytes ?? totalmem() * DEFAULT_POOL_MEMORY_SHARE;
+    const memoryBytes = options.poolMemoryBytes ?? capacity.totalBytes * DEFAULT_POOL_MEMORY_SHARE;
     const pools = resources.use(
       new WarmPools(host, { size: poolSize, memoryBytes, standing: () => catalog.known(BASE_TEMPLATE)?.id }),
     );
@@ -122,13 +150,15 @@ export class Runtime implements AsyncDisposable {
       await publisher.syncAll();
     });
 
-    await recover(host, publisher, (id, machine) => transitions.own(id, machine));
-    transitions.releaseStaleClaims();
+    await recover(host, publisher, (sandbox, machine) => transitions.adopt(sandbox, machine));
+    transitions.takeOver();
     for (const { id } of store.snapshots.unpublished()) publisher.enqueue(id);
     enforceDeadlines(host, transitions);
+    new Pressure(host, remediesOf(host, transitions, pools)).watch();
+    const monitor = new Monitor(host, transitions.residents, transitions.journal);
     startHousekeeping(host, catalog, collector, options.expiry);
     return new Runtime(
-      { host, transitions, catalog, publisher, pools, templates, collector },
+      { host, transitions, catalog, publisher, pools, templates, collector, monitor, extension, bootArgumentPrefixes },
       resources.move(),
       options.expiry,
     );
@@ -158,6 +188,10 @@ export class Runtime implements AsyncDisposable {
   /** Frees what nothing refers to. Without a policy of its own it applies the server's. */
   collect(options: Pick<CollectOptions, "dryRun" | "expiry"> = {}): Promise<Collection> {
     return this.#parts.collector.collect({ ...options, expiry: options.expiry ?? this.#expiry });
+  }
+
+  node(): NodeInfo {
+    return { ...this.#instance, ...describeNode(this.#parts.host, this.#parts.transitions) };
   }
 
   async usage(): Promise<Usage> {

@@ -1,7 +1,14 @@
-import { type Command, Option } from "commander";
-import { dataDirectoryOption, integerBetween, parseSize } from "../arguments.ts";
+import { type Command, InvalidArgumentError, Option } from "commander";
+import { dataDirectoryOption, integerBetween, parseDuration, parseSize } from "../arguments.ts";
 import type { ServeFlags } from "../serve.ts";
 import { withExpiryOptions } from "./storage.ts";
+
+const repeated = (text: string, earlier: string[] = []): string[] => [...earlier, text];
+
+function parseFactor(text: string): number {
+  if (/^\d{1,4}(\.\d+)?$/.test(text) && Number(text) > 0) return Number(text);
+  throw new InvalidArgumentError("Give a number above 0 and below 10000, such as 4 or 1.5.");
+}
 
 export function addServerCommands(program: Command): void {
   const serve = program
@@ -23,7 +30,31 @@ export function addServerCommands(program: Command): void {
       integerBetween(0, 1000),
     )
     .option("--pool-memory <size>", "the limit of all pools together (default: 5% of memory)", parseSize)
-    .option("--kernel <dir>", "a guest kernel other than Debian's: a directory with vmlinux and modules/");
+    .option("--kernel <dir>", "a guest kernel other than Debian's: a directory with vmlinux and modules/")
+    .option("--allow-boot-arg <prefix>", "let cold starts add kernel arguments that begin so (repeatable)", repeated)
+    .addOption(
+      new Option("--vmm <vmm>", "what runs the guests")
+        .choices(["auto", "firecracker", "qemu"])
+        .default("auto")
+        .env("VARVE_VMM"),
+    )
+    .option("--memory-limit <size>", "what all VMs together may take (default: the host's memory)", parseSize)
+    .option(
+      "--overcommit <factor>",
+      "how many times that the sandboxes' sizes may add up to (default: 10)",
+      parseFactor,
+    )
+    .option("--admission-wait <duration>", "how long a start waits for room (default: 45s)", parseDuration)
+    .addOption(
+      new Option("--network <mode>", "whether guests have one")
+        .choices(["nat", "none"])
+        .default("nat")
+        .env("VARVE_NETWORK"),
+    )
+    .option("--network-range <cidr>", "where sandboxes' addresses come from (default: 10.213.0.0/16)")
+    .option("--network-allow <cidr[:port]>", "a private range that guests may reach (repeatable)", repeated)
+    .option("--network-deny <cidr>", "a further range that no guest reaches (repeatable)", repeated)
+    .option("--network-dns <address[:port]>", "a resolver for guests (repeatable; default: the host's)", repeated);
   withExpiryOptions(serve).action(async (flags: ServeFlags) => (await import("../serve.ts")).serve(flags));
 
   program

@@ -1,4 +1,7 @@
 import type { Duplex } from "node:stream";
+import { environmentSharer } from "../apps/environment.ts";
+import { startInit } from "../apps/init.ts";
+import { offerModules } from "../apps/modules.ts";
 import { type Account, Accounts, type AccountTable } from "./accounts.ts";
 import { Batch } from "./batch.ts";
 import { Channel } from "./channel.ts";
@@ -9,6 +12,7 @@ import { listHostname, prepareImage } from "./image-setup.ts";
 import { SYS } from "./linux.ts";
 import { freezeDisk, growDisk, reseed, setClock, setHostname, thawDisk } from "./machine.ts";
 import { type GuestMetrics, Meter } from "./metrics.ts";
+import { pointAtResolver, raiseNetwork } from "./network.ts";
 import { Processes } from "./processes.ts";
 import { dropCaches, startReclaim } from "./reclaim.ts";
 import type { SpawnOptions } from "./spawn.ts";
@@ -51,6 +55,7 @@ export class Guest {
   readonly #accounts: Accounts;
   readonly #meter: Meter;
   readonly #hostname: string;
+  readonly #shareEnvironment: (port: number) => Promise<void>;
 
   private constructor(channel: Channel, { defaults, hostname }: ConnectOptions) {
     this.defaults = defaults;
@@ -58,6 +63,7 @@ export class Guest {
     this.#accounts = new Accounts(channel);
     this.#meter = new Meter(channel);
     this.#hostname = hostname;
+    this.#shareEnvironment = environmentSharer(channel, defaults);
     this.files = new Files(channel);
     this.processes = new Processes(channel, this.#accounts, defaults, () => listHostname(channel, hostname));
   }
@@ -119,11 +125,19 @@ export class Guest {
     return growDisk(this.channel, bytes);
   }
 
+  /** After each boot, once its drives are mounted. */
+  async afterBoot(): Promise<void> {
+    await this.#perform(raiseNetwork);
+    await offerModules(this.channel);
+    await startInit(this, this.channel, this.#hostname);
+  }
+
   /** Once, after an image's first boot. It may be repeated. */
   async prepareTemplate(): Promise<void> {
     const { account } = await this.user();
     await prepareImage(this.channel, account, this.defaults);
     await listHostname(this.channel, this.#hostname);
+    await pointAtResolver(this.channel);
     await this.#perform((batch) => batch.call(SYS.sync, []));
   }
 
@@ -165,7 +179,8 @@ export class Guest {
   }
 
   /** Connects to a port on the guest's loopback. `ECONNREFUSED` means that nothing listens there. */
-  connectTcp(port: number): Promise<Duplex> {
+  async connectTcp(port: number): Promise<Duplex> {
+    await this.#shareEnvironment(port);
     return connectTcp(this.channel, port);
   }
 

@@ -25,6 +25,7 @@ export class DataDirectory implements Disposable {
   /** Emptied at every start. */
   readonly scratch: string;
   readonly block: string;
+  readonly network: string;
   readonly defaultRepository: string;
   readonly #lock: number;
 
@@ -36,6 +37,7 @@ export class DataDirectory implements Disposable {
     this.machines = join(root, "machines");
     this.scratch = join(root, "scratch");
     this.block = join(root, "block");
+    this.network = join(root, "network");
     this.defaultRepository = join(root, "repository");
   }
 

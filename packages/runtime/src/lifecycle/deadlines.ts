@@ -1,4 +1,5 @@
 import type { Host } from "../machine/host.ts";
+import type { SandboxRecord } from "../store/sandbox-records.ts";
 import { LOSS_MEMORY_MS } from "./loss.ts";
 import type { Transitions } from "./transitions.ts";
 
@@ -7,19 +8,25 @@ const SWEEP_MS = 200;
 /** Kills or pauses each sandbox at its deadline. One whose pause fails runs on, and is tried again. */
 export function enforceDeadlines({ store, background }: Host, transitions: Transitions): void {
   const ending = new Set<string>();
+  const isDue = (id: string, sandbox: SandboxRecord | undefined): boolean =>
+    (sandbox?.standing.state === "running" || transitions.residents.isShelved(id)) &&
+    (sandbox?.endsAt ?? 0) <= Date.now();
   const end = (id: string): Promise<unknown> =>
     transitions.turns.run(id, async () => {
       // Read again in the sandbox's turn, so that an extension that was acknowledged meanwhile wins.
       const sandbox = store.sandboxes.get(id);
-      if (sandbox?.standing.state === "running" && sandbox.endsAt <= Date.now() && !background.signal.aborted) {
-        const { onTimeout } = sandbox.settings;
-        await (onTimeout === "kill" ? transitions.kill(sandbox) : transitions.pause(sandbox, onTimeout === "pause"));
+      if (!background.signal.aborted && isDue(id, sandbox)) {
+        if (sandbox?.settings.onTimeout === "kill" && sandbox.standing.state !== "lost")
+          await transitions.kill(sandbox);
+        else if (sandbox?.standing.state !== "running") transitions.unshelve(id);
+        else await transitions.pause(sandbox, { memory: sandbox.settings.onTimeout === "pause" });
       }
       ending.delete(id);
     });
 
   background.every(SWEEP_MS, "look for sandboxes past their deadline", () => {
-    for (const id of store.sandboxes.endedBy("running", Date.now())) {
+    const shelved = transitions.residents.shelved().filter((id) => isDue(id, store.sandboxes.get(id)));
+    for (const id of [...store.sandboxes.endedBy("running", Date.now()), ...shelved]) {
       if (ending.has(id)) continue;
       ending.add(id);
       background.retry(`end sandbox ${id} at its deadline`, () => end(id));

@@ -1,4 +1,5 @@
 import { newId } from "../ids.ts";
+import { DEFAULT_TEAM } from "../snapshots/details.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
 import type { Store } from "../store/store.ts";
@@ -14,11 +15,12 @@ export function recordLoss(store: Store, publisher: Publisher, sandbox: SandboxR
   const { database, snapshots, sandboxes } = store;
   const pauses = snapshots.pausesOf(sandbox.id);
   const salvageId = newId();
-  const name = `lost-${sandbox.id}`;
+  const { team } = sandbox.settings;
+  const name = `${team === DEFAULT_TEAM ? "" : `${team}/`}lost-${sandbox.id}`;
   const reason = pauses.length > 0 ? `${cause} Its last pause is kept as the snapshot ${name}.` : cause;
   database.transaction(() => {
     if (pauses.length > 0) {
-      snapshots.insert({ ...pauses[0], id: salvageId, kind: "snapshot", durability: "captured", offered: false });
+      snapshots.insert({ ...pauses[0], id: salvageId, team, kind: "snapshot", durability: "captured", offered: false });
       snapshots.bind(name, salvageId);
     }
     for (const pause of pauses) snapshots.remove(pause);

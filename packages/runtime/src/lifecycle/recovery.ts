@@ -10,7 +10,7 @@ import type { Host } from "../machine/host.ts";
 import { Machine } from "../machine/machine.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
-import { identityOf } from "./identity.ts";
+import { identityOf, openLink } from "./identity.ts";
 import { recordLoss } from "./loss.ts";
 
 /** After a restart of the host, forgets whatever was only in its page cache, so that none is served half written. */
@@ -43,6 +43,7 @@ async function findFootprints(host: Host): Promise<Map<string, Footprint>> {
     return footprint;
   };
   const { machines } = host.store.directory;
+  for (const [id, link] of host.network.adopt()) footprints.set(id, new Footprint(host, id, link));
   for (const id of await namesIn(machines)) footprintOf(id);
   for (const [id, vm] of await host.vmm.adopt(machines)) footprintOf(id).vm = vm;
   for (const attachment of await host.daemon.list()) {
@@ -60,8 +61,11 @@ async function adopt(host: Host, sandbox: SandboxRecord, footprint: Footprint | 
   const disk = footprint?.attachments.find((attachment) => attachment.kind === "disk");
   if (!footprint?.vm || !record) throw new RuntimeError("VM_FAILED", "Its VM ended while the server was down.");
   if (!disk) throw new RuntimeError("VM_FAILED", "Its disk was detached while the server was down.");
+  footprint.place = host.capacity.seat(record.content.memoryMiB);
+  footprint.place.occupy(footprint.vm.pid);
   const machine = new Machine(host, footprint, footprint.vm, disk, record);
   try {
+    await openLink(footprint.link, sandbox.settings);
     await machine.recover(identityOf(sandbox.id, sandbox.settings, record.content));
     return machine;
   } catch (error) {
@@ -78,7 +82,7 @@ async function adopt(host: Host, sandbox: SandboxRecord, footprint: Footprint | 
 export async function recover(
   host: Host,
   publisher: Publisher,
-  own: (sandboxId: string, machine: Machine) => void,
+  own: (sandbox: SandboxRecord, machine: Machine) => void,
 ): Promise<void> {
   const { store, logger } = host;
   const running = store.sandboxes.list({ state: "running" });
@@ -103,7 +107,7 @@ export async function recover(
     running.map(async (sandbox) => {
       const footprint = footprints.get(machineIdFor(sandbox)) ?? new Footprint(host, machineIdFor(sandbox));
       try {
-        own(sandbox.id, await adopt(host, sandbox, footprint));
+        own(sandbox, await adopt(host, sandbox, footprint));
       } catch (error) {
         if (!isVmFailure(error)) throw error;
         logger.error(`Sandbox ${sandbox.id} is lost. ${recordLoss(store, publisher, sandbox, messageOf(error))}`);

@@ -1,51 +1,44 @@
 import { blobsOf, type Content } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
-import { newId, newToken } from "../ids.ts";
+import { newId } from "../ids.ts";
 import { describeSandbox, describeSnapshot, type SandboxInfo, type SnapshotInfo } from "../info.ts";
-import type { Host } from "../machine/host.ts";
-import type { WarmPools } from "../machine/pool.ts";
 import type { Settings } from "../model.ts";
-import { type Catalog, snapshotNotFound } from "../snapshots/catalog.ts";
+import type { NetworkPolicy } from "../network/policy.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
-import type { Templates } from "../snapshots/templates.ts";
 import { checkedName } from "../store/names.ts";
 import type { SandboxQuery, SandboxRecord } from "../store/sandbox-records.ts";
-import { documentKey } from "../store/snapshots.ts";
-import { withOwnTokens } from "./identity.ts";
-import { checkAllowed, type Operation, sandboxNotFound, sandboxPaused } from "./states.ts";
-import type { Transitions } from "./transitions.ts";
+import {
+  type ColdRequest,
+  type CreateRequest,
+  type CreationParts,
+  createFromImage,
+  createFromSnapshot,
+} from "./creation.ts";
+import type { Extension, ExtensionParams } from "./extension.ts";
+import { childSettings, withResolvedNames } from "./identity.ts";
+import type { LogEntry, MetricsSample } from "./journal.ts";
+import type { Monitor } from "./monitor.ts";
+import type { Quota } from "./quotas.ts";
+import { checkAllowed, sandboxNotFound, sandboxPaused } from "./states.ts";
+import { inTurn, recordOf } from "./turns.ts";
 
 export const FORK_CHILDREN_MAX = 100;
 /** The time that a sandbox gets when traffic wakes it. */
 const WAKE_TIMEOUT_MS = 300_000;
 
-export interface CreateRequest {
-  /** The ID or name of a template or a snapshot. */
-  readonly template: string;
-  readonly timeoutMs: number;
-  readonly metadata?: Readonly<Record<string, string>>;
-  readonly env?: Readonly<Record<string, string>>;
-  /** Whether it gets an access token, and a traffic token. */
-  readonly secure?: boolean;
-  readonly privateTraffic?: boolean;
-  readonly onTimeout?: Settings["onTimeout"];
-  readonly wakeOnTraffic?: boolean;
-}
-
 export interface ResumeOptions {
   readonly timeoutMs: number;
   /** False boots from the paused disk. */
   readonly memory?: boolean;
+  /** By default what it was. */
+  readonly onTimeout?: Settings["onTimeout"];
 }
 
-interface Parts {
-  readonly host: Host;
-  readonly transitions: Transitions;
-  readonly catalog: Catalog;
+interface Parts extends CreationParts {
   readonly publisher: Publisher;
-  readonly pools: WarmPools;
-  readonly templates: Templates;
+  readonly monitor: Monitor;
+  readonly extension: Extension | undefined;
 }
 
 /** A server's sandboxes. `states.ts` says what each call does to concurrent ones. */
@@ -62,94 +55,137 @@ export class Sandboxes {
     return record && this.#describe(record);
   }
 
-  /** Also finds a sandbox that another server paused. */
-  async get(id: string): Promise<SandboxInfo> {
-    return this.#described(checkAllowed("connect", id, await this.#record(id)));
+  /** Also finds a sandbox that another server paused. With `team`, any other team's is not found. */
+  async get(id: string, { team }: { readonly team?: string } = {}): Promise<SandboxInfo> {
+    const record = await recordOf(this.#parts, id);
+    if (team !== undefined && record?.settings.team !== team) throw sandboxNotFound(id);
+    return this.#described(checkAllowed("connect", id, record));
   }
 
   list(query: SandboxQuery = {}): SandboxInfo[] {
     return this.#parts.host.store.sandboxes.list(query).flatMap((record) => this.#describe(record) ?? []);
   }
 
+  count(query: SandboxQuery = {}): number {
+    return this.#parts.host.store.sandboxes.count(query);
+  }
+
+  /** From now on, each start asks `quotaOf` what its team may have. */
+  limitTeams(quotaOf: (team: string) => Quota | undefined): void {
+    this.#parts.transitions.quotas.quotaOf = quotaOf;
+  }
+
   async create(request: CreateRequest): Promise<SandboxInfo> {
-    const { host, catalog, pools, templates, transitions } = this.#parts;
-    const { blobs, transfers, snapshots } = host.store;
-    host.background.signal.throwIfAborted();
-    const { id } = catalog.known(request.template) ?? (await templates.obtain(request.template));
-    const snapshot = snapshots.get(id);
-    if (!snapshot) throw snapshotNotFound(request.template);
-    const settings: Settings = {
-      templateId: id,
-      templateName: snapshots.namesOf(id)[0],
-      metadata: { ...request.metadata },
-      env: { ...request.env },
-      accessToken: request.secure === false ? undefined : newToken(),
-      trafficToken: request.privateTraffic ? newToken() : undefined,
-      onTimeout: request.onTimeout ?? "kill",
-      wakeOnTraffic: request.wakeOnTraffic ?? false,
-    };
-    using _lease = blobs.lease(blobsOf(snapshot.content));
-    if (!(await transfers.hold(blobsOf(snapshot.content), documentKey(snapshot), host.background.signal))) {
-      await host.store.repository.checkIdentity();
-      snapshots.forget(id);
-      throw snapshotNotFound(request.template);
-    }
-    catalog.markUsed(snapshot);
-    return this.#described(await transitions.create(snapshot.content, settings, request.timeoutMs, pools.take(id)));
+    return this.#described(await createFromSnapshot(this.#parts, request));
+  }
+
+  async createCold(request: ColdRequest): Promise<SandboxInfo> {
+    return this.#described(await createFromImage(this.#parts, request));
+  }
+
+  /** Marks a request as open. A node that is short of memory pauses such a sandbox last. */
+  use(id: string): Disposable {
+    return this.#parts.transitions.residents.activity.use(id);
   }
 
   /** Gives the guest once no transition is under way, and wakes the sandbox if it wakes on traffic. */
   async enter(id: string, { signal }: { readonly signal?: AbortSignal } = {}): Promise<Guest> {
     const { transitions } = this.#parts;
     // Wrapped, so that a guest that is slow to answer does not hold the sandbox's turn.
-    const { guest } = await this.#inTurn("connect", id, async (record) => {
+    const { guest } = await inTurn(this.#parts, "connect", id, async (record) => {
       signal?.throwIfAborted();
       if (record.standing.state === "paused") {
         if (!record.settings.wakeOnTraffic) throw sandboxPaused(id);
         if (!(await transitions.resume(record, WAKE_TIMEOUT_MS, true))) return undefined;
       }
-      return { guest: transitions.guestOf(id) };
+      transitions.residents.activity.touch(id);
+      return { guest: transitions.residents.machineOf(id).guest() };
     });
     return guest;
   }
 
   /** Resumes a paused sandbox, or gives a running one at least `timeoutMs` more. */
-  connect(
-    id: string,
-    { timeoutMs, memory = true }: ResumeOptions,
-  ): Promise<{ sandbox: SandboxInfo; resumed: boolean }> {
-    return this.#inTurn("connect", id, async (record) => {
+  connect(id: string, options: ResumeOptions): Promise<{ sandbox: SandboxInfo; resumed: boolean }> {
+    return inTurn(this.#parts, "connect", id, async (record) => {
       const resumed = record.standing.state === "paused";
-      if (!resumed) this.#setDeadline(record, Math.max(record.endsAt, Date.now() + timeoutMs));
-      else if (!(await this.#parts.transitions.resume(record, timeoutMs, memory))) return undefined;
+      if (!resumed) this.#setDeadline(record, Math.max(record.endsAt, Date.now() + options.timeoutMs));
+      else if (!(await this.#resume(record, options))) return undefined;
       return { sandbox: await this.get(id), resumed };
     });
   }
 
-  resume(id: string, { timeoutMs, memory = true }: ResumeOptions): Promise<SandboxInfo> {
-    return this.#inTurn("resume", id, async (record) =>
-      (await this.#parts.transitions.resume(record, timeoutMs, memory)) ? this.get(id) : undefined,
+  resume(id: string, options: ResumeOptions): Promise<SandboxInfo> {
+    return inTurn(this.#parts, "resume", id, async (record) =>
+      (await this.#resume(record, options)) ? this.get(id) : undefined,
     );
   }
 
   /** With `memory: false` only the disk is kept, and the next resume is a boot. */
   pause(id: string, { memory = true } = {}): Promise<SandboxInfo> {
-    return this.#inTurn("pause", id, async (record) => {
-      await this.#parts.transitions.pause(record, memory);
+    const { transitions } = this.#parts;
+    return inTurn(this.#parts, memory ? "pause" : "pause-disk", id, async (record) => {
+      if (record.standing.state === "paused") transitions.unshelve(id);
+      else await transitions.pause(record, { memory });
       return this.get(id);
     });
   }
 
+  /** Replaces the policy of a running sandbox. */
+  async setNetwork(id: string, network: NetworkPolicy): Promise<void> {
+    const { host, transitions } = this.#parts;
+    await inTurn(this.#parts, "configure", id, async (record) => {
+      const { link } = transitions.residents.machineOf(id).footprint;
+      await using undo = new AsyncDisposableStack();
+      await link.apply(network);
+      undo.defer(() => link.apply(record.settings.network ?? {}));
+      host.store.sandboxes.update({ ...record, settings: { ...record.settings, network } });
+      undo.move();
+      transitions.journal.log(id, "Network policy changed");
+      return true;
+    });
+  }
+
+  /** The extension says what the patch means. Gives the new parameters. */
+  patchExtensionParams(id: string, patch: unknown): Promise<ExtensionParams> {
+    const { host, extension } = this.#parts;
+    return inTurn(this.#parts, "configure", id, async (record) => {
+      if (!extension)
+        throw new RuntimeError("BAD_REQUEST", "This server has no extension. Start it with --extension-url.");
+      const extensionParams = await extension.patchParams({ sandboxId: id, patch });
+      host.store.sandboxes.update({ ...record, settings: { ...record.settings, extensionParams } });
+      return extensionParams;
+    });
+  }
+
+  /** Oldest first, and for a running sandbox up to now. */
+  async metrics(id: string): Promise<readonly MetricsSample[]> {
+    await this.get(id);
+    await this.#parts.monitor.refresh(id);
+    return this.#parts.transitions.journal.samples(id);
+  }
+
+  /** Oldest first. */
+  async logs(id: string): Promise<readonly LogEntry[]> {
+    await this.get(id);
+    return this.#parts.transitions.journal.entries(id);
+  }
+
+  /** Adds to a running sandbox's log. */
+  log(id: string, { message, ...rest }: Pick<LogEntry, "message"> & Partial<Pick<LogEntry, "level" | "fields">>): void {
+    const { residents, journal } = this.#parts.transitions;
+    if (residents.find(id)) journal.log(id, message, rest);
+  }
+
   /** Counts from now. */
   async setTimeout(id: string, timeoutMs: number, { onlyExtend = false } = {}): Promise<void> {
-    await this.#inTurn("timeout", id, async (record) => {
+    await inTurn(this.#parts, "timeout", id, (record) => {
       this.#setDeadline(record, Math.max(onlyExtend ? record.endsAt : 0, Date.now() + timeoutMs));
       return true;
     });
   }
 
   async kill(id: string): Promise<void> {
-    await this.#inTurn("kill", id, async (record) => (await this.#parts.transitions.kill(record)) || undefined);
+    await inTurn(this.#parts, "kill", id, async (record) => (await this.#parts.transitions.kill(record)) || undefined);
   }
 
   /** The sandbox runs on. A name moves from the snapshot that had it. */
@@ -160,16 +196,17 @@ export class Sandboxes {
     const { host, transitions, publisher } = this.#parts;
     const { snapshots } = host.store;
     const name = options.name === undefined ? undefined : checkedName(options.name);
-    return this.#inTurn("snapshot", id, async (record) => {
+    return inTurn(this.#parts, "snapshot", id, async (record) => {
       const head = { id: newId(), kind: "snapshot", sandboxId: id, durability: "captured", offered: false } as const;
       let info: SnapshotInfo | undefined;
       await transitions.capture(record, { memory: options.memory ?? true, wholeDisk: true }, (content) => {
-        const snapshot = { ...head, createdAt: Date.now(), content };
+        const snapshot = { ...head, team: record.settings.team, createdAt: Date.now(), content };
         snapshots.insert(snapshot);
         if (name !== undefined) snapshots.bind(name, snapshot.id);
         info = describeSnapshot(host.store, publisher, snapshot);
       });
       publisher.enqueue(head.id);
+      transitions.journal.log(id, "Snapshot taken", { fields: { snapshot: head.id } });
       return info;
     });
   }
@@ -185,39 +222,24 @@ export class Sandboxes {
       throw new RuntimeError("BAD_REQUEST", `A fork has 1 to ${FORK_CHILDREN_MAX} children.`);
     }
     using lease = host.store.blobs.lease();
-    const { content, settings } = await this.#inTurn("fork", id, async (record) => {
+    const { content, settings } = await inTurn(this.#parts, "fork", id, async (record) => {
       let captured: Content | undefined;
       await transitions.capture(record, { memory: true, wholeDisk: false }, (content) => {
         host.store.blobs.pin(lease.id, blobsOf(content));
         captured = content;
       });
-      return captured && { content: captured, settings: record.settings };
+      transitions.journal.log(id, "Sandbox forked", { fields: { children: `${count}` } });
+      const { link } = transitions.residents.machineOf(id).footprint;
+      return captured && { content: captured, settings: withResolvedNames(record.settings, link) };
     });
     const startChild = async (): Promise<SandboxInfo> =>
-      this.#described(await transitions.create(content, withOwnTokens(settings), timeoutMs));
+      this.#described(await transitions.create({ content, settings: childSettings(settings), timeoutMs }));
     return await Promise.allSettled(Array.from({ length: count }, startChild));
   }
 
-  /** `work` gives `undefined` if another server had taken the sandbox, which may have paused it again since. */
-  #inTurn<T>(operation: Operation, id: string, work: (record: SandboxRecord) => Promise<T | undefined>): Promise<T> {
-    const { host, transitions } = this.#parts;
-    return transitions.turns.run(id, async () => {
-      host.background.signal.throwIfAborted();
-      const result = await work(checkAllowed(operation, id, await this.#record(id)));
-      if (result !== undefined) return result;
-      const again = await this.#record(id);
-      const retried = again && (await work(checkAllowed(operation, id, again)));
-      if (retried !== undefined) return retried;
-      throw sandboxNotFound(id, "Another server has resumed or killed it.");
-    });
-  }
-
-  async #record(id: string): Promise<SandboxRecord | undefined> {
-    const { sandboxes } = this.#parts.host.store;
-    const known = sandboxes.get(id);
-    if (known) return known;
-    await this.#parts.catalog.findPaused(id);
-    return sandboxes.get(id);
+  #resume(record: SandboxRecord, { timeoutMs, memory = true, onTimeout }: ResumeOptions): Promise<boolean> {
+    const settings = { ...record.settings, onTimeout: onTimeout ?? record.settings.onTimeout };
+    return this.#parts.transitions.resume({ ...record, settings }, timeoutMs, memory);
   }
 
   #setDeadline(record: SandboxRecord, endsAt: number): void {
@@ -225,7 +247,8 @@ export class Sandboxes {
   }
 
   #describe(record: SandboxRecord): SandboxInfo | undefined {
-    return describeSandbox(this.#parts.host.store, this.#parts.publisher, record);
+    const { host, publisher, transitions } = this.#parts;
+    return describeSandbox(host.store, publisher, record, transitions.residents.isShelved(record.id));
   }
 
   #described(record: SandboxRecord): SandboxInfo {

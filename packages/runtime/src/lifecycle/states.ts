@@ -14,12 +14,19 @@ const ALLOWED_FROM = {
   kill: ["running", "paused"],
   resume: ["paused"],
   pause: ["running"],
+  "pause-disk": ["running"],
+  configure: ["running"],
   snapshot: ["running"],
   fork: ["running"],
   timeout: ["running"],
 } as const satisfies Record<string, readonly ("running" | "paused")[]>;
 
 export type Operation = keyof typeof ALLOWED_FROM;
+
+/** Whether a sandbox that the node has shelved must be resumed first. */
+export function needsMachine(operation: Operation): boolean {
+  return !["kill", "resume", "pause", "timeout"].includes(operation);
+}
 
 /** SDKs look for the words "was not found". */
 export function sandboxNotFound(id: string, why?: string): RuntimeError {
@@ -38,7 +45,7 @@ export function checkAllowed(operation: Operation, id: string, record: SandboxRe
   const allowed: readonly string[] = ALLOWED_FROM[operation];
   if (allowed.includes(standing.state)) return record;
   if (standing.state === "running") throw new RuntimeError("SANDBOX_RUNNING", `The sandbox ${id} is running already.`);
-  throw operation === "pause"
+  throw operation.startsWith("pause")
     ? new RuntimeError("SANDBOX_PAUSED", `The sandbox ${id} is paused already.`)
     : sandboxPaused(id);
 }

@@ -1,88 +1,115 @@
-import { availableParallelism } from "node:os";
-import pLimit from "p-limit";
 import { KeyedQueue } from "../async/keyed-queue.ts";
-import { allOrFirstFailure, within } from "../async/settle.ts";
-import { blobsOf, type Content } from "../content.ts";
+import type { Content } from "../content.ts";
 import type { RuntimeError } from "../errors.ts";
-import type { Guest } from "../guest/index.ts";
 import { newId } from "../ids.ts";
 import type { Host } from "../machine/host.ts";
-import { launch } from "../machine/launch.ts";
 import type { CaptureOptions, Machine } from "../machine/machine.ts";
 import type { Settings } from "../model.ts";
-import { keys } from "../repository/documents.ts";
 import type { Catalog } from "../snapshots/catalog.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
-import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
-import { identityOf, withEnvironment } from "./identity.ts";
+import type { SnapshotRecord } from "../store/snapshots.ts";
+import { PauseClaims } from "./claims.ts";
+import type { Extension } from "./extension.ts";
+import { withEnvironment, withResolvedNames } from "./identity.ts";
+import { Journal } from "./journal.ts";
 import { recordLoss } from "./loss.ts";
+import { Quotas } from "./quotas.ts";
+import { Residents } from "./residents.ts";
+import { Starter, type StartOptions } from "./starter.ts";
 import { sandboxNotFound, sandboxPaused } from "./states.ts";
 
-const LAUNCHES_PER_CORE = 2;
-/** With an ID, the record that this server may hold a claim that it has not used. */
-const CLAIMING = "claiming:";
-const WAKE_MS = 10_000;
+export interface Birth extends StartOptions {
+  readonly content: Content;
+  readonly settings: Settings;
+  readonly timeoutMs: number;
+  /** Gives a pool's machine, if one is ready. */
+  readonly takeWarm?: () => Machine | undefined;
+}
+
+interface Parts {
+  readonly host: Host;
+  readonly publisher: Publisher;
+  readonly catalog: Catalog;
+  readonly extension: Extension | undefined;
+}
 
 /** What each change of state does. The caller holds the sandbox's turn, and has checked that the change is allowed. */
 export class Transitions {
   readonly turns = new KeyedQueue();
+  readonly journal = new Journal();
+  readonly quotas = new Quotas();
+  readonly residents: Residents;
+  /** Of creates, forks' children among them, since the server's start. */
+  readonly counts = { starting: 0, createSuccesses: 0, createFails: 0 };
   readonly #host: Host;
   readonly #publisher: Publisher;
-  readonly #catalog: Catalog;
-  readonly #machines = new Map<string, Machine>();
-  /** A burst waits here, and not inside the deadline of each VM's first answer. */
-  readonly #launches = pLimit(LAUNCHES_PER_CORE * availableParallelism());
+  readonly #claims: PauseClaims;
+  readonly #starter: Starter;
 
-  constructor(host: Host, publisher: Publisher, catalog: Catalog) {
+  constructor({ host, publisher, catalog, extension }: Parts) {
     this.#host = host;
     this.#publisher = publisher;
-    this.#catalog = catalog;
+    this.#claims = new PauseClaims(host, catalog);
+    this.#starter = new Starter(host, extension);
+    this.residents = new Residents(host.store.database);
   }
 
-  /** Makes `machine` the running sandbox's, and watches for its death. */
-  own(id: string, machine: Machine): void {
-    this.#machines.set(id, machine);
-    machine.onDeath((cause) =>
-      this.#host.background.retry(`record the loss of sandbox ${id}`, () =>
-        this.turns.run(id, () => this.#lose(id, machine, cause)),
-      ),
-    );
+  /** Takes over a machine that an earlier server left running. */
+  adopt({ id, settings }: SandboxRecord, machine: Machine): void {
+    this.#own(id, machine, this.quotas.count(settings.team, machine.content));
+    this.journal.log(id, "A new server adopted the sandbox. Its earlier log and metrics are gone.");
   }
 
-  machineOf(id: string): Machine {
-    const machine = this.#machines.get(id);
-    if (!machine) throw sandboxNotFound(id);
-    return machine;
+  /** Takes over what else an earlier server left: the sandboxes that it had shelved, and its claims. */
+  takeOver(): void {
+    const { sandboxes, snapshots } = this.#host.store;
+    for (const id of this.residents.shelved()) {
+      const [sandbox, [pause]] = [sandboxes.get(id), snapshots.pausesOf(id)];
+      if (sandbox && pause) this.residents.add(id, { share: this.quotas.count(sandbox.settings.team, pause.content) });
+    }
+    this.#claims.releaseStale();
   }
 
-  guestOf(id: string): Promise<Guest> {
-    return this.machineOf(id).guest();
+  /** The caller keeps the content's blobs meanwhile. */
+  async create(birth: Birth): Promise<SandboxRecord> {
+    this.counts.starting++;
+    try {
+      // Nobody else knows the sandbox yet. The turn is for a shutdown to wait on.
+      const record = await this.turns.run(newId(), () => this.#create(birth));
+      this.counts.createSuccesses++;
+      return record;
+    } catch (error) {
+      this.counts.createFails++;
+      throw error;
+    } finally {
+      this.counts.starting--;
+    }
   }
 
-  /** Starts a new sandbox on `warm`, or else on a new machine. The caller keeps the content's blobs meanwhile. */
-  create(content: Content, settings: Settings, timeoutMs: number, warm?: Machine): Promise<SandboxRecord> {
-    // Nobody else knows the sandbox yet. The turn is for a shutdown to wait on.
-    return this.turns.run(newId(), () => this.#create(content, settings, timeoutMs, warm));
-  }
-
-  async #create(content: Content, settings: Settings, timeoutMs: number, warm?: Machine): Promise<SandboxRecord> {
+  async #create(birth: Birth): Promise<SandboxRecord> {
+    const { content, settings, timeoutMs } = birth;
     await using undo = new AsyncDisposableStack();
+    const share = undo.use(this.quotas.take(settings.team, content));
+    const warm = birth.takeWarm?.();
     // A warm VM may have died unnoticed. If the snapshot is to blame, a new one will say so.
-    const woken = warm && (await this.#wake(warm, settings).catch(() => undefined));
+    const woken = warm && (await this.#starter.wake(warm, settings)) ? warm : undefined;
     const id = woken?.id ?? newId();
-    const machine = undo.use(woken ?? (await this.#start(id, settings, content)));
+    const machine = undo.use(woken ?? (await this.#starter.start(id, settings, content, birth)));
+    undo.defer(() => this.#starter.announceStop(id, machine.id));
     this.#host.background.signal.throwIfAborted();
     const now = Date.now();
     const standing = { state: "running", machineId: machine.id } as const;
     const record = { id, startedAt: now, endsAt: now + timeoutMs, settings, standing };
     this.#host.store.sandboxes.insert(record);
     undo.move();
-    this.own(id, machine);
+    this.#own(id, machine, share);
+    this.journal.log(id, "Sandbox created", { fields: { template: settings.templateName ?? settings.templateId } });
     return record;
   }
 
-  async pause(sandbox: SandboxRecord, memory: boolean): Promise<void> {
+  /** A sandbox that is `shelved` keeps its deadline and its share, and its next use resumes it. */
+  async pause(sandbox: SandboxRecord, { memory = true, shelved = false }): Promise<void> {
     const { snapshots, sandboxes } = this.#host.store;
     const id = newId();
     await this.capture(sandbox, { memory, wholeDisk: !memory, last: true }, (content) => {
@@ -99,145 +126,116 @@ export class Transitions {
         offered: false,
         content,
       });
-      sandboxes.update({ ...sandbox, endsAt: createdAt, standing: { state: "paused", snapshotId: id } });
+      const endsAt = shelved ? sandbox.endsAt : createdAt;
+      const settings = withResolvedNames(sandbox.settings, this.residents.machineOf(sandbox.id).footprint.link);
+      sandboxes.update({ ...sandbox, settings, endsAt, standing: { state: "paused", snapshotId: id } });
+      this.residents.recordShelved(sandbox.id, shelved);
     });
+    if (shelved) {
+      this.residents.noteShelved(sandbox.id);
+      this.journal.log(sandbox.id, "Sandbox paused until its next use, as the node is short of memory", {
+        level: "warn",
+      });
+    } else {
+      this.residents.remove(sandbox.id);
+      this.journal.log(sandbox.id, "Sandbox paused");
+    }
     // The kernel takes as long to free a VM as the capture took. The caller need not wait, but the next operation does.
     const freeing = this.#destroyMachine(sandbox.id, sandboxPaused(sandbox.id));
     this.#host.background.run("free a paused sandbox's VM", () => freeing.then(() => this.#publisher.enqueue(id)));
     this.turns.run(sandbox.id, () => freeing).catch(() => {});
+    if (shelved) await freeing;
+  }
+
+  /** Makes a shelved sandbox an ordinary paused one, or forgets one that is gone. */
+  unshelve(id: string): void {
+    const { database, sandboxes } = this.#host.store;
+    database.transaction(() => {
+      const sandbox = sandboxes.get(id);
+      if (sandbox?.standing.state === "paused") sandboxes.update({ ...sandbox, endsAt: Date.now() });
+      this.residents.recordShelved(id, false);
+    });
+    this.residents.remove(id);
   }
 
   capture(sandbox: SandboxRecord, options: CaptureOptions, commit: (content: Content) => void): Promise<void> {
-    return this.machineOf(sandbox.id).capture(options, (content) => commit(withEnvironment(content, sandbox.settings)));
+    const machine = this.residents.machineOf(sandbox.id);
+    return machine.capture(options, (content) => commit(withEnvironment(content, sandbox.settings)));
   }
 
   /** Gives false, and forgets the sandbox, if another server has resumed it. */
   resume(sandbox: SandboxRecord, timeoutMs: number, memory: boolean): Promise<boolean> {
     const { database, snapshots, sandboxes } = this.#host.store;
+    const { id, settings } = sandbox;
     const contentOf = ({ content }: SnapshotRecord): Content => (memory ? content : { ...content, memory: undefined });
     // Reading needs no claim, and can go on during the claim's round trips.
-    const [latest] = snapshots.pausesOf(sandbox.id);
+    const [latest] = snapshots.pausesOf(id);
     if (latest?.offered) this.#host.prefetcher.fetch(contentOf(latest));
-    return this.#withPause(sandbox, async (pause) => {
+    return this.#claims.withPause(sandbox, async (pause) => {
+      const shelved = this.residents.isShelved(id);
       await using undo = new AsyncDisposableStack();
-      const machine = undo.use(await this.#start(sandbox.id, sandbox.settings, contentOf(pause)));
+      const share = shelved ? undefined : undo.use(this.quotas.take(settings.team, pause.content));
+      const machine = undo.use(await this.#starter.start(id, settings, contentOf(pause), { urgent: shelved }));
+      undo.defer(() => this.#starter.announceStop(id, machine.id));
+      const endsAt = Math.max(shelved ? sandbox.endsAt : 0, Date.now() + timeoutMs);
       database.transaction(() => {
         snapshots.withdraw(snapshots.get(pause.id) ?? pause);
-        sandboxes.update({
-          ...sandbox,
-          endsAt: Date.now() + timeoutMs,
-          standing: { state: "running", machineId: machine.id },
-        });
+        sandboxes.update({ ...sandbox, endsAt, standing: { state: "running", machineId: machine.id } });
+        this.residents.recordShelved(id, false);
       });
       undo.move();
-      this.own(sandbox.id, machine);
+      this.#own(id, machine, share);
+      this.journal.log(id, "Sandbox resumed");
     });
   }
 
   /** Gives false, and forgets the sandbox, if another server has resumed it. */
   async kill(sandbox: SandboxRecord): Promise<boolean> {
     const { database, snapshots, sandboxes } = this.#host.store;
-    const erase = (): void =>
+    const { id } = sandbox;
+    const erase = (): void => {
       database.transaction(() => {
-        for (const pause of snapshots.pausesOf(sandbox.id)) snapshots.remove(pause);
-        sandboxes.delete(sandbox.id);
+        for (const pause of snapshots.pausesOf(id)) snapshots.remove(pause);
+        sandboxes.delete(id);
+        this.residents.recordShelved(id, false);
       });
-    if (sandbox.standing.state === "paused") return this.#withPause(sandbox, async () => erase());
+      this.residents.remove(id);
+    };
+    using _journal = { [Symbol.dispose]: () => sandboxes.get(id) ?? this.journal.forget(id) };
+    if (sandbox.standing.state === "paused") return await this.#claims.withPause(sandbox, async () => erase());
     erase();
-    await this.#destroyMachine(sandbox.id, sandboxNotFound(sandbox.id, "It was killed."));
+    await this.#destroyMachine(id, sandboxNotFound(id, "It was killed."));
     return true;
-  }
-
-  /** Gives up the claims that an earlier server was in the middle of. */
-  releaseStaleClaims(): void {
-    for (const id of this.#host.store.database.metaSuffixes(CLAIMING)) this.#releaseClaim(id);
   }
 
   /** Lets go of every VM. They run on. */
   releaseAll(reason: RuntimeError): void {
-    for (const machine of this.#machines.values()) machine.release(reason);
-    this.#machines.clear();
+    for (const [id] of this.residents.entries()) this.residents.takeMachine(id).release(reason);
   }
 
-  async #wake(machine: Machine, settings: Settings): Promise<Machine> {
-    await using undo = new AsyncDisposableStack();
-    const { env } = identityOf(machine.id, settings, machine.content).defaults;
-    await within(WAKE_MS, undo.use(machine).wake(env), () => new Error("The VM did not wake."));
-    undo.move();
-    return machine;
-  }
-
-  #start(id: string, settings: Settings, content: Content): Promise<Machine> {
-    return this.#launches(async () => {
-      this.#host.background.signal.throwIfAborted();
-      await using undo = new AsyncDisposableStack();
-      const machine = undo.use(await launch(this.#host, content));
-      await machine.start(identityOf(id, settings, content));
-      undo.move();
-      return machine;
-    });
-  }
-
-  /** Runs `work` with the sole right to the sandbox's pause. Gives false if another server has that. */
-  async #withPause(sandbox: SandboxRecord, work: (pause: SnapshotRecord) => Promise<void>): Promise<boolean> {
-    const { database, removals, repository, snapshots, blobs, transfers } = this.#host.store;
-    const id = sandbox.standing.state === "paused" ? sandbox.standing.snapshotId : "";
-    return removals.turns.run(id, async () => {
-      const pause = snapshots.get(id);
-      if (!pause) return false;
-      using _lease = blobs.lease(blobsOf(pause.content));
-      await using undo = new AsyncDisposableStack();
-      if (pause.offered) {
-        const key = documentKey(pause);
-        database.setMeta(CLAIMING + id, "");
-        undo.defer(() => this.#releaseClaim(id));
-        const [held, claimed] = await allOrFirstFailure([
-          transfers.hold(blobsOf(pause.content), key, this.#host.background.signal),
-          repository.claim(id).then(async (won) => ({ won, offered: await repository.objects.has(key) })),
-        ]);
-        if (held && claimed.offered && !claimed.won) {
-          const claim = `${repository.objects.description}/${keys.claim(id)}`;
-          throw sandboxNotFound(
-            sandbox.id,
-            `Another server is taking it. If that one is gone for good, delete ${claim}.`,
-          );
-        }
-        if (!held || !claimed.offered) {
-          await repository.checkIdentity();
-          this.#catalog.forgetPause(pause);
-          return false;
-        }
-      }
-      await work(pause);
-      undo.move();
-      // Whatever is left of the claim is now among the removals.
-      if (pause.offered) this.#releaseClaim(id);
-      return true;
-    });
-  }
-
-  /** Puts a pause back on offer after an attempt on it failed, however long the repository is out of reach. */
-  #releaseClaim(id: string): void {
-    const { database, removals, repository } = this.#host.store;
-    this.#host.background.retry("give up the claim on a pause", () =>
-      removals.turns.run(id, async () => {
-        if (!removals.has(keys.claim(id))) await repository.unclaim(id);
-        database.deleteMeta(CLAIMING + id);
-      }),
+  /** Makes `machine` the running sandbox's, and watches it. */
+  #own(id: string, machine: Machine, share: Disposable | undefined): void {
+    this.residents.add(id, { machine, share });
+    machine.vm.console().listen(this.journal.consoleOf(id));
+    machine.onDeath((cause) =>
+      this.#host.background.retry(`record the loss of sandbox ${id}`, () =>
+        this.turns.run(id, () => this.#lose(id, machine, cause)),
+      ),
     );
   }
 
   async #destroyMachine(id: string, reason: RuntimeError): Promise<void> {
-    const machine = this.machineOf(id);
-    this.#machines.delete(id);
-    await machine.destroy(reason);
+    const machine = this.residents.takeMachine(id);
+    await Promise.all([machine.destroy(reason), this.#starter.announceStop(id, machine.id)]);
   }
 
   async #lose(id: string, machine: Machine, cause: RuntimeError): Promise<void> {
     const sandbox = this.#host.store.sandboxes.get(id);
-    if (!sandbox || this.#machines.get(id) !== machine) return;
+    if (!sandbox || this.residents.find(id) !== machine) return;
     const reason = recordLoss(this.#host.store, this.#publisher, sandbox, cause.message);
     this.#host.logger.error(`Sandbox ${id} is lost. ${reason}`);
+    this.residents.remove(id);
     await this.#destroyMachine(id, sandboxNotFound(id, reason));
+    this.journal.forget(id);
   }
 }

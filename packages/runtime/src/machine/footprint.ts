@@ -3,8 +3,10 @@ import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import type { LayerLocation } from "@varve/oci-lazy";
 import type { Attachment, AttachRequest } from "@varve/ublk";
-import { waitAtMost } from "../async/settle.ts";
+import { allOrFirstFailure, waitAtMost } from "../async/settle.ts";
+import type { Place } from "../density/capacity.ts";
 import { codeOf, RuntimeError } from "../errors.ts";
+import type { NetworkLink } from "../network/link.ts";
 import type { Vm } from "../vmm/vmm.ts";
 import type { Host } from "./host.ts";
 
@@ -17,18 +19,31 @@ export function machineIdOf({ label }: Attachment): string | undefined {
 
 const locationKey = (location: LayerLocation): string => (location.type === "file" ? location.path : location.digest);
 
-/** All that one machine takes from the host: a folder, devices, a process and pins. Disposal gives them back. */
+/** All that one machine takes from the host: a folder, devices, a link, a process and pins. Disposal gives them back. */
 export class Footprint implements AsyncDisposable {
   readonly id: string;
   readonly directory: string;
   readonly attachments: Attachment[] = [];
   vm: Vm | undefined;
+  place: Place | undefined;
   readonly #host: Host;
+  #link: NetworkLink | undefined;
 
-  constructor(host: Host, id: string) {
+  constructor(host: Host, id: string, link?: NetworkLink) {
+    this.#link = link;
     this.#host = host;
     this.id = id;
     this.directory = join(host.store.directory.machines, id);
+  }
+
+  get link(): NetworkLink {
+    if (!this.#link) throw new RuntimeError("VM_FAILED", "Its network namespace was removed.");
+    return this.#link;
+  }
+
+  async takeLink(): Promise<NetworkLink> {
+    this.#link = await this.#host.network.take(this.id);
+    return this.#link;
   }
 
   makeDirectory(): void {
@@ -66,12 +81,17 @@ export class Footprint implements AsyncDisposable {
     const { daemon, store, background } = this.#host;
     // A VM that is stuck in a read dies only once its detach has ended that read.
     await waitAtMost(EXIT_MS, this.vm?.kill() ?? Promise.resolve());
+    this.place?.[Symbol.dispose]();
     const detach = ({ id }: Attachment): Promise<void> =>
       daemon.detach(id).catch((error) => {
         if (codeOf(error) !== "DEVICE_NOT_FOUND") throw error;
       });
+    const freeLink = async (): Promise<void> => {
+      await this.#link?.[Symbol.asyncDispose]();
+      this.#link = undefined;
+    };
     const giveBack = async (): Promise<void> => {
-      await Promise.all(this.attachments.map(detach));
+      await allOrFirstFailure([...this.attachments.map(detach), freeLink()]);
       store.machines.delete(this.id);
       await rm(this.directory, { recursive: true, force: true });
     };

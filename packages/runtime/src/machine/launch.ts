@@ -1,9 +1,12 @@
 import { join } from "node:path";
+import { initArguments } from "../apps/init.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { Content } from "../content.ts";
+import type { Place } from "../density/capacity.ts";
 import { codeOf, damagedLayer, messageOf, RuntimeError, storageFull } from "../errors.ts";
 import { AGENT_PROTOCOL_VERSION } from "../guest/protocol.ts";
 import { newId } from "../ids.ts";
+import type { NetworkLink } from "../network/link.ts";
 import { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
 import { Machine } from "./machine.ts";
@@ -15,38 +18,58 @@ export function whyNotRunnable({ vmm }: Host, { memory }: Content): string | und
   return `its agent speaks protocol ${memory.agentProtocol}, from a later release of Varve`;
 }
 
-/** Restores the content's memory, or boots its disk if it has none. The machine has a fresh writable layer. */
-export async function launch(host: Host, content: Content): Promise<Machine> {
-  const reason = whyNotRunnable(host, content);
+export interface LaunchOptions {
+  /** By default it waits for one. */
+  readonly place?: Place;
+  /** Runs before the VM exists, and gives further arguments for a kernel that boots. */
+  readonly prepare?: (link: NetworkLink, machineId: string) => Promise<readonly string[]>;
+}
+
+/**
+ * Restores the content's memory, or boots its disk if it has none. The machine has a fresh writable layer, and a link
+ * that is closed unless `prepare` opens it.
+ */
+export async function launch(host: Host, given: Content, options: LaunchOptions = {}): Promise<Machine> {
+  const reason = whyNotRunnable(host, given);
   if (reason) {
     const message = `This host cannot run the snapshot: ${reason}. Use a host that can, or resume without memory.`;
     throw new RuntimeError("SNAPSHOT_INCOMPATIBLE", message);
   }
   const { store, vmm, prefetcher } = host;
-  const { cpuCount, memoryMiB, memory } = content;
+  const { cpuCount, memoryMiB, memory } = given;
   await using undo = new AsyncDisposableStack();
   const footprint = undo.use(new Footprint(host, newId()));
-  const record = { id: footprint.id, content, mapped: memory?.layers ?? [] };
+  footprint.place = options.place ?? (await host.capacity.admit(memoryMiB));
   try {
+    const content = given;
+    const record = { id: footprint.id, content, mapped: memory?.layers ?? [] };
     store.machines.save(record);
     footprint.makeDirectory();
     prefetcher.fetch(content);
     const upper = join(footprint.directory, "upper");
-    const disk = footprint.attach(content.disk, { kind: "disk", upper, size: content.diskMiB * 2 ** 20, trace: true });
-    const shape = { directory: footprint.directory, cpuCount, memoryMiB };
-    if (memory) {
-      const [attached, mapped, statePath] = await allOrFirstFailure([
-        disk,
-        footprint.attach(memory.layers, { kind: "memory" }),
-        store.transfers.localFile(memory.state),
-      ]);
-      footprint.vm = await vmm.load({ ...shape, disk: attached, memoryPath: mapped.path, statePath });
+    const connect = async (): Promise<{ networkNamespace: string; bootArguments: readonly string[] }> => {
+      const link = await footprint.takeLink();
+      return {
+        networkNamespace: link.namespacePath,
+        bootArguments: (await options.prepare?.(link, footprint.id)) ?? [],
+      };
+    };
+    const [disk, { networkNamespace, bootArguments }, mapped, statePath] = await allOrFirstFailure([
+      footprint.attach(content.disk, { kind: "disk", upper, size: content.diskMiB * 2 ** 20, trace: true }),
+      connect(),
+      memory && footprint.attach(memory.layers, { kind: "memory" }),
+      memory && store.transfers.localFile(memory.state),
+    ]);
+    const shape = { directory: footprint.directory, cpuCount, memoryMiB, disk, networkNamespace };
+    if (mapped && statePath) {
+      footprint.vm = await vmm.load({ ...shape, memoryPath: mapped.path, statePath });
       prefetcher.preload(content, mapped);
     } else {
-      const [attached, files] = await allOrFirstFailure([disk, host.bootFiles()]);
-      footprint.vm = await vmm.boot({ ...shape, disk: attached, ...files });
+      const extraArguments = [...initArguments(content.defaults), ...bootArguments];
+      footprint.vm = await vmm.boot({ ...shape, ...(await host.bootFiles()), extraArguments });
     }
-    const machine = new Machine(host, footprint, footprint.vm, await disk, record);
+    footprint.place.occupy(footprint.vm.pid);
+    const machine = new Machine(host, footprint, footprint.vm, disk, record);
     undo.move();
     return machine;
   } catch (error) {

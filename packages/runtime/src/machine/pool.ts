@@ -1,5 +1,6 @@
 import { within } from "../async/settle.ts";
 import { blobsOf } from "../content.ts";
+import { privateBytesOf } from "../density/process-usage.ts";
 import { RuntimeError } from "../errors.ts";
 import { snapshotNotFound } from "../snapshots/catalog.ts";
 import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
@@ -121,7 +122,8 @@ export class WarmPools implements AsyncDisposable {
           ([id, pool]) => pool.ready.size < this.#target(id, pool) && Date.now() - pool.failedAt > FAILURE_DELAY_MS,
         )
         .sort(([, a], [, b]) => a.ready.size - b.ready.size || b.usedAt - a.usedAt);
-      if (wanting.length === 0 || !(await this.#makeRoom(wanting[0][1]))) return;
+      const memoryMiB = this.#host.store.snapshots.get(wanting[0]?.[0] ?? "")?.content.memoryMiB;
+      if (!memoryMiB || !this.#host.capacity.hasRoom(memoryMiB) || !(await this.#makeRoom(wanting[0][1]))) return;
       await this.#fill(...wanting[0]);
     }
   }
@@ -156,7 +158,7 @@ export class WarmPools implements AsyncDisposable {
       const late = (): Error => new RuntimeError("VM_FAILED", `A VM of ${id} did not settle in time.`);
       await within(WARM_UP_MS, warmUp(machine, snapshot), late, background.signal);
       if (this.#pools.get(id) !== pool) return;
-      pool.ready.set(machine, machine.privateBytes());
+      pool.ready.set(machine, privateBytesOf(machine.vm.pid));
       undo.move();
       machine.onDeath(() => {
         if (pool.ready.delete(machine))
@@ -178,6 +180,7 @@ export class WarmPools implements AsyncDisposable {
     const snapshot = this.#host.store.snapshots.get(id);
     const now = Date.now();
     const inUse = id === this.#options.standing() || now - pool.usedAt < USE_MEMORY_MS;
+    if (this.#host.capacity.isTight) return 0;
     if (!snapshot?.content.memory || !inUse || !(pool.popular || snapshot.kind === "template")) return 0;
     return Math.max(this.#options.size, now - pool.burst.at < BURST_MEMORY_MS ? pool.burst.size : 0);
   }

@@ -1,3 +1,5 @@
+import { hash } from "node:crypto";
+import type { SQLInputValue } from "node:sqlite";
 import type { Settings } from "../model.ts";
 import type { Database } from "./database.ts";
 
@@ -17,11 +19,15 @@ export interface SandboxRecord {
 }
 
 export interface SandboxQuery {
+  readonly team?: string;
   readonly state?: "running" | "paused";
   /** Every pair must match. */
   readonly metadata?: Readonly<Record<string, string>>;
   /** An ID or a name. */
   readonly template?: string;
+  readonly idPrefix?: string;
+  readonly requestKey?: string;
+  /** At or after. */
   readonly startedAfter?: number;
   readonly order?: "asc" | "desc";
   /** The last sandbox of the page before. */
@@ -43,6 +49,19 @@ const fromRow = (row: Row): SandboxRecord => ({
   ...JSON.parse(row.body),
 });
 
+/** Beyond this many, one list of sandboxes is taken to be as long as another. */
+const COUNTED_MAX = 500;
+
+/** Something that lists filter by, at a fixed size. `terms` lists the sandboxes of each by their start. */
+const term = (...parts: string[]): Uint8Array => hash("sha256", JSON.stringify(parts), "buffer").subarray(0, 16);
+
+function termsOf(metadata: object | undefined, fields: [name: string, value: string | undefined][]): Uint8Array[] {
+  return [
+    ...Object.entries(metadata ?? {}).map((pair) => term("metadata", ...pair)),
+    ...fields.flatMap(([name, value]) => (value ? [term(name, value)] : [])),
+  ];
+}
+
 export class SandboxRecords {
   readonly #database: Database;
 
@@ -57,22 +76,15 @@ export class SandboxRecords {
 
   /** Never gives a lost sandbox. */
   list(query: SandboxQuery): SandboxRecord[] {
-    const { state, template, startedAfter, after, order = "desc", limit = -1 } = query;
-    const labels = Object.entries(query.metadata ?? {});
-    // Few of the records are running, so only that state is worth its index.
-    const clauses = [state === "running" ? "state = 'running'" : state ? "+state = 'paused'" : "+state != 'lost'"];
-    const values: (string | number)[] = [];
-    const where = (clause: string, ...given: (string | number)[]): void => {
-      clauses.push(clause);
-      values.push(...given);
-    };
-    for (const label of labels) where("id in (select sandbox_id from labels where key = ? and value = ?)", ...label);
-    if (template) where("? in (body ->> '$.settings.templateId', body ->> '$.settings.templateName')", template);
-    if (startedAfter !== undefined) where("started_at > ?", startedAfter);
-    if (after) where(`(started_at, id) ${order === "asc" ? ">" : "<"} (?, ?)`, after.startedAt, after.id);
-    const sorted = order === "asc" ? "started_at, id" : "started_at desc, id desc";
-    const sql = `select * from sandboxes where ${clauses.join(" and ")} order by ${sorted} limit ?`;
-    return this.#database.all<Row>(sql, ...values, limit).map(fromRow);
+    const { source, values, key } = this.#plan(query);
+    const sorted = key.map((column) => `${column} ${query.order === "asc" ? "asc" : "desc"}`).join(", ");
+    const sql = `select s.* from ${source} order by ${sorted} limit ?`;
+    return this.#database.all<Row>(sql, ...values, query.limit ?? -1).map(fromRow);
+  }
+
+  count(query: Omit<SandboxQuery, "limit">): number {
+    const { source, values } = this.#plan(query);
+    return this.#database.get<{ count: number }>(`select count(*) as count from ${source}`, ...values)?.count ?? 0;
   }
 
   endedBy(state: "running" | "lost", time: number): string[] {
@@ -84,9 +96,13 @@ export class SandboxRecords {
     this.#database.transaction(() => {
       const body = JSON.stringify({ settings, standing });
       this.#database.run("insert into sandboxes values (?, ?, ?, ?, ?)", id, standing.state, startedAt, endsAt, body);
-      for (const label of Object.entries(settings.metadata)) {
-        this.#database.run("insert into labels values (?, ?, ?)", ...label, id);
-      }
+      const terms = termsOf(settings.metadata, [
+        ["request", settings.request?.key],
+        ["template", settings.templateId],
+        ["template", settings.templateName],
+        ["team", settings.team],
+      ]);
+      for (const term of terms) this.#database.run("insert or ignore into terms values (?, ?, ?)", term, startedAt, id);
     });
   }
 
@@ -97,5 +113,44 @@ export class SandboxRecords {
 
   delete(id: string): void {
     this.#database.run("delete from sandboxes where id = ?", id);
+  }
+
+  /** Walks the shortest list that holds every match, so that a page costs the same among any number of records. */
+  #plan(query: SandboxQuery): { source: string; values: SQLInputValue[]; key: [string, string] } {
+    const { state, idPrefix, startedAfter, after } = query;
+    const terms = termsOf(query.metadata, [
+      ["request", query.requestKey],
+      ["template", query.template],
+      ["team", query.team],
+    ]);
+    // Few sandboxes are running, and few share a prefix.
+    const index = idPrefix ? "sqlite_autoindex_sandboxes_1" : state === "running" ? "sandboxes_by_deadline" : undefined;
+    const walked = index ? undefined : this.#rarest(terms);
+    const key: [string, string] = walked ? ["t.started_at", "t.sandbox_id"] : ["s.started_at", "s.id"];
+
+    const clauses: string[] = [];
+    const values: SQLInputValue[] = [];
+    const where = (clause: string, ...given: SQLInputValue[]): void => {
+      clauses.push(clause);
+      values.push(...given);
+    };
+    if (walked) where("t.term = ? and s.id = t.sandbox_id", walked);
+    if (state) where("s.state = ?", state);
+    else where("s.state != 'lost'");
+    for (const other of terms.filter((term) => term !== walked)) {
+      where(`exists (select 1 from terms where (term, started_at, sandbox_id) = (?, ${key}))`, other);
+    }
+    if (idPrefix) where("s.id >= ? and s.id < ?", idPrefix, `${idPrefix}~`);
+    if (startedAfter !== undefined) where(`${key[0]} >= ?`, startedAfter);
+    if (after) where(`(${key}) ${query.order === "asc" ? ">" : "<"} (?, ?)`, after.startedAt, after.id);
+    const tables = walked ? "terms t cross join sandboxes s" : `sandboxes s indexed by ${index ?? "sandboxes_by_age"}`;
+    return { source: `${tables} where ${clauses.join(" and ")}`, values, key };
+  }
+
+  #rarest(terms: Uint8Array[]): Uint8Array | undefined {
+    if (terms.length < 2) return terms[0];
+    const sql = `select count(*) as count from (select 1 from terms where term = ? limit ${COUNTED_MAX})`;
+    const counts = terms.map((term) => this.#database.get<{ count: number }>(sql, term)?.count ?? 0);
+    return terms[counts.indexOf(Math.min(...counts))];
   }
 }

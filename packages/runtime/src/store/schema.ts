@@ -85,13 +85,13 @@ export const MIGRATIONS: readonly string[] = [
 
   create table machines (id text primary key, body text not null) strict;
 
-  create table labels (
-    key text not null,
-    value text not null,
+  create table terms (
+    term blob not null,
+    started_at integer not null,
     sandbox_id text not null references sandboxes on delete cascade,
-    primary key (key, value, sandbox_id)
+    primary key (term, started_at, sandbox_id)
   ) strict, without rowid;
-  create index labels_by_sandbox on labels (sandbox_id);
+  create index terms_by_sandbox on terms (sandbox_id);
 
   -- Objects that are yet to be deleted from the repository, in this order.
   create table removals (position integer primary key autoincrement, key text not null unique) strict;

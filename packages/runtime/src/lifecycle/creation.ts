@@ -1,8 +1,9 @@
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { Shape } from "../builds/image-content.ts";
-import { blobsOf, type Drive } from "../content.ts";
+import { blobsOf } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { newId, newToken } from "../ids.ts";
+import { type NewDrive, withDrives } from "../machine/drives.ts";
 import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
 import type { Settings } from "../model.ts";
@@ -124,7 +125,7 @@ function checkBootArguments(given: readonly string[], prefixes: readonly string[
 /** Boots an image, with no template. */
 export async function createFromImage(parts: CreationParts, request: ColdRequest): Promise<SandboxRecord> {
   const { host, templates, transitions } = parts;
-  const { bootArguments = [], timeoutMs, signal, anonymous } = request;
+  const { bootArguments = [], timeoutMs, signal, team, anonymous } = request;
   checkBootArguments(bootArguments, parts.bootArgumentPrefixes);
   using lease = host.store.blobs.lease();
   const driveOf = async ({
@@ -134,9 +135,8 @@ export async function createFromImage(parts: CreationParts, request: ColdRequest
     subPath,
     readOnly,
     diskMiB,
-  }: ImageDrive): Promise<Omit<Drive, "bay">> => {
-    const options = { diskMiB, signal, anonymous };
-    const { content } = await templates.imageContent(image, options, lease);
+  }: ImageDrive): Promise<NewDrive> => {
+    const { content } = await templates.imageContent(image, { diskMiB, signal, team, anonymous }, lease);
     const { disk: layers, diskMiB: sizeMiB } = content;
     return { name, sizeMiB, layers, sharedLayers: layers.length, readOnly, mounts: [{ path, subPath }] };
   };
@@ -145,7 +145,7 @@ export async function createFromImage(parts: CreationParts, request: ColdRequest
     ...(request.drives ?? []).map(driveOf),
   ]);
   return await transitions.create({
-    content: { ...root.content, drives: drives.map((drive, index) => ({ ...drive, bay: index + 2 })) },
+    content: withDrives(root.content, drives),
     settings: { ...settingsOf(request, { templateId: newId() }), bootArguments: [...bootArguments] },
     timeoutMs,
     signal,

@@ -3,8 +3,9 @@ import type { Merge } from "../snapshots/chains.ts";
 import type { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
 import type { Range } from "./page-map.ts";
+import { prepareSeal } from "./salvage.ts";
 
-/** A machine's disk in the block daemon, spoken of in blobs. */
+/** A machine's disk or drive in the block daemon, spoken of in blobs. */
 export class MachineDisk {
   /** Layers that the daemon was asked to stack, and may have although the request failed. They must stay pinned. */
   doubtful: string[] = [];
@@ -27,13 +28,20 @@ export class MachineDisk {
     return this.#host.daemon.deferFlushes(this.#attachment.id, on);
   }
 
-  /** Seals what was written in place, and gives the layers from now on. */
-  async seal(recorded: readonly string[]): Promise<string[]> {
+  /** Seals what was written in place, and gives the layers from now on. A volume gets them, safe from power loss. */
+  async seal(recorded: readonly string[], volumeId?: string): Promise<string[]> {
     const { store, daemon } = this.#host;
-    const layer = store.blobs.create("disk", this.#footprint.id);
+    const owner = this.#footprint.id;
+    const layer = volumeId ? await prepareSeal(store, volumeId, owner) : store.blobs.create("disk", owner);
     this.doubtful.push(layer);
     const { lowers } = await daemon.snapshot(this.#attachment.id, { path: store.blobs.path(layer) });
-    return this.#layersAt(lowers, recorded);
+    if (volumeId) await daemon.flush(this.#attachment.id);
+    const layers = this.#layersAt(lowers, recorded);
+    if (!volumeId) return layers;
+    using _lease = store.blobs.lease(layers);
+    await store.blobs.sync(layers);
+    store.checkouts.update(volumeId, () => ({ layers, sealing: [] }));
+    return layers;
   }
 
   async replace({ run, merged }: Merge): Promise<void> {

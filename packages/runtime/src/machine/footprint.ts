@@ -9,6 +9,7 @@ import { codeOf, RuntimeError } from "../errors.ts";
 import type { NetworkLink } from "../network/link.ts";
 import type { Vm } from "../vmm/vmm.ts";
 import type { Host } from "./host.ts";
+import { salvageVolumes } from "./salvage.ts";
 
 const EXIT_MS = 5000;
 const LABEL_PREFIX = "varve-machine:";
@@ -92,6 +93,7 @@ export class Footprint implements AsyncDisposable {
     };
     const giveBack = async (): Promise<void> => {
       await allOrFirstFailure([...this.attachments.map(detach), freeLink()]);
+      await salvageVolumes(store, this.id);
       store.machines.delete(this.id);
       await rm(this.directory, { recursive: true, force: true });
     };

@@ -1,5 +1,7 @@
 import { join } from "node:path";
 import { initArguments } from "../apps/init.ts";
+import { withSystemDrive } from "../apps/system-drive.ts";
+import { attachRack } from "./rack.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { Content } from "../content.ts";
 import type { Place } from "../density/capacity.ts";
@@ -41,7 +43,8 @@ export async function launch(host: Host, given: Content, options: LaunchOptions 
   const footprint = undo.use(new Footprint(host, newId()));
   footprint.place = options.place ?? (await host.capacity.admit(memoryMiB));
   try {
-    const content = given;
+    using lease = memory ? undefined : store.blobs.lease();
+    const content = lease ? await withSystemDrive(host, given, lease) : given;
     const record = { id: footprint.id, content, mapped: memory?.layers ?? [] };
     store.machines.save(record);
     footprint.makeDirectory();
@@ -54,13 +57,14 @@ export async function launch(host: Host, given: Content, options: LaunchOptions 
         bootArguments: (await options.prepare?.(link, footprint.id)) ?? [],
       };
     };
-    const [disk, { networkNamespace, bootArguments }, mapped, statePath] = await allOrFirstFailure([
+    const [disk, rack, { networkNamespace, bootArguments }, mapped, statePath] = await allOrFirstFailure([
       footprint.attach(content.disk, { kind: "disk", upper, size: content.diskMiB * 2 ** 20, trace: true }),
+      attachRack(host, footprint, content),
       connect(),
       memory && footprint.attach(memory.layers, { kind: "memory" }),
       memory && store.transfers.localFile(memory.state),
     ]);
-    const shape = { directory: footprint.directory, cpuCount, memoryMiB, disk, networkNamespace };
+    const shape = { directory: footprint.directory, cpuCount, memoryMiB, disk, rack, networkNamespace };
     if (mapped && statePath) {
       footprint.vm = await vmm.load({ ...shape, memoryPath: mapped.path, statePath });
       prefetcher.preload(content, mapped);

@@ -16,6 +16,7 @@ import { MachineDisk } from "./disk.ts";
 import type { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
 import { type Range, readPageMap } from "./page-map.ts";
+import { Rack } from "./rack.ts";
 import { saveTrace } from "./traces.ts";
 
 const DISK_FULL_RETRY_MS = 1000;
@@ -37,11 +38,12 @@ export class Machine implements MergeTaker, AsyncDisposable {
   readonly vm: Vm;
   readonly #host: Host;
   readonly #disk: MachineDisk;
-  /** Captures, merges and destruction take turns. */
+  readonly #rack: Rack;
+  /** Captures, merges, changes of drives and destruction take turns. */
   readonly #turn = pLimit(1);
   #record: MachineRecord;
   #link: AgentLink | undefined;
-  #ended = false;
+  #ended: RuntimeError | undefined;
 
   constructor(host: Host, footprint: Footprint, vm: Vm, disk: Attachment, record: MachineRecord) {
     this.#host = host;
@@ -49,6 +51,11 @@ export class Machine implements MergeTaker, AsyncDisposable {
     this.vm = vm;
     this.#disk = new MachineDisk(host, footprint, disk);
     this.#record = record;
+    this.#rack = new Rack(host, footprint, {
+      drives: () => this.content.drives ?? [],
+      save: (drives) => this.#save({ ...this.content, drives }),
+      guest: () => this.guest(),
+    });
     host.compactor.machines.add(this);
     let warnedAt = 0;
     vm.onDiskFull(() =>
@@ -83,6 +90,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
     this.#link = new AgentLink(this.vm, identity);
     try {
       const guest = await this.#link.guest();
+      if (!this.content.memory) await this.#rack.mountAll();
       // Asked now, so that a capture need not.
       this.vm.memory().catch(() => {});
       return guest;
@@ -112,9 +120,14 @@ export class Machine implements MergeTaker, AsyncDisposable {
     const disk = this.#disk.initialLayers(this.content.disk);
     // Usually nothing has changed, and then a full disk must not matter.
     if (disk.join() !== this.content.disk.join()) this.#save({ ...this.content, disk });
+    await this.#rack.recover();
     await this.vm.resume();
     // Connecting sets its clock and thaws its disk.
-    this.#host.background.run("reach an adopted guest", () => this.#host.background.abandonable(this.guest()));
+    const reach = async (): Promise<void> => {
+      await this.guest();
+      await this.withRack((rack) => rack.recoverGuest());
+    };
+    this.#host.background.run("reach an adopted guest", () => this.#host.background.abandonable(reach()));
   }
 
   guest(): Promise<Guest> {
@@ -138,6 +151,11 @@ export class Machine implements MergeTaker, AsyncDisposable {
     if (!options.last) background.run("compact a machine's layers", () => compactor.compact(current));
   }
 
+  /** Works on the drives of a running guest, between captures. */
+  withRack<T>(work: (rack: Rack) => Promise<T>): Promise<T> {
+    return this.#turn(() => (this.#ended ? Promise.reject(this.#ended) : work(this.#rack)));
+  }
+
   /** Since its launch. */
   async touchedMemory(): Promise<Range[]> {
     return (await readPageMap(await this.vm.memory())).touched;
@@ -154,6 +172,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
     await this.#turn(async () => {
       const shorter = this.#ended ? undefined : withMerge(this.content, merge);
       if (!shorter) return;
+      if (merge.kind === "disk" && shorter.disk === this.content.disk) return this.#rack.applyMerge(merge);
       if (merge.kind === "disk") await this.#disk.replace(merge);
       this.#save(shorter);
     });
@@ -182,7 +201,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
   }
 
   #end(reason: RuntimeError): void {
-    this.#ended = true;
+    this.#ended = reason;
     this.#host.compactor.machines.delete(this);
     this.#link?.close(reason);
   }
@@ -193,8 +212,11 @@ export class Machine implements MergeTaker, AsyncDisposable {
     await using undo = new AsyncDisposableStack();
     // Stopping or freezing flushes the disk, which would take as long as a sync of all that the guest has written.
     // The sealed layer is synced anyway before its snapshot counts as safe, and nothing else outlives a power loss.
-    undo.defer(() => this.#disk.deferFlushes(false));
-    await this.#disk.deferFlushes(true);
+    undo.defer(() => this.#deferFlushes(false));
+    await this.#deferFlushes(true);
+    // A paused sandbox's volumes are read from outside, where its memory is of no help.
+    if (last && !wholeDisk) await this.#rack.writeVolumesBack();
+    if (wholeDisk && !memory) undo.use(await this.#rack.freeze());
     const frozen = wholeDisk ? await freezeDisk(await this.guest()) : undefined;
     if (memory) {
       // Thawed first, so that what starts from the capture has nothing to undo.
@@ -205,7 +227,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
 
     const sealing = this.#disk.seal(this.content.disk).then((disk) => this.#save({ ...this.content, disk }));
     const saving = memory ? saveMemory(this.#host, this.vm, this.#record, lease.id) : undefined;
-    const [, saved] = await allOrFirstFailure([sealing, saving]);
+    const [, saved] = await allOrFirstFailure([sealing, saving, this.#rack.sealAll()]);
     const trace = saveTrace(
       store.blobs,
       lease.id,
@@ -224,6 +246,10 @@ export class Machine implements MergeTaker, AsyncDisposable {
     await undo.disposeAsync().catch(() => {});
   }
 
+  async #deferFlushes(on: boolean): Promise<void> {
+    await allOrFirstFailure([this.#disk.deferFlushes(on), this.#rack.deferFlushes(on)]);
+  }
+
   async #runAgain(): Promise<void> {
     await this.vm.resume();
     // Its clock stood still. Commands follow on the same channel, so none overtakes this.
@@ -235,7 +261,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
 
   #save(content: Content): void {
     this.#record = { ...this.#record, content };
-    this.#host.store.machines.save(this.#record, this.#disk.doubtful);
+    this.#host.store.machines.save(this.#record, [...this.#disk.doubtful, ...this.#rack.doubtful]);
   }
 
   async #causeOfDeath(): Promise<RuntimeError> {

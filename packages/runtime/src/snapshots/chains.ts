@@ -1,4 +1,4 @@
-import type { Content } from "../content.ts";
+import type { Content, Drive } from "../content.ts";
 
 export type ChainKind = "disk" | "memory";
 
@@ -15,17 +15,29 @@ export interface Merge {
   readonly merged: string;
 }
 
-/** The layers above the template's. */
-export function ownLayers(content: Content, kind: ChainKind): string[] {
-  return kind === "disk" ? content.disk.slice(content.sharedDiskLayers) : (content.memory?.layers.slice(1) ?? []);
+/** The layers of one stack that compaction may merge. */
+export interface Chain {
+  readonly kind: ChainKind;
+  readonly layers: readonly string[];
+}
+
+/** What lies above the template's layers, and above each writable drive's image. */
+export function chainsOf(content: Content | undefined): Chain[] {
+  if (!content) return [];
+  const { memory, disk, sharedDiskLayers, drives = [] } = content;
+  const driveLayers = drives.filter((drive) => !drive.readOnly).map((drive) => drive.layers.slice(drive.sharedLayers));
+  return [
+    { kind: "memory", layers: memory?.layers.slice(1) ?? [] },
+    ...[disk.slice(sharedDiskLayers), ...driveLayers].map((layers): Chain => ({ kind: "disk", layers })),
+  ];
 }
 
 export function isAtLimit(content: Content): boolean {
-  return Math.max(ownLayers(content, "disk").length, ownLayers(content, "memory").length) >= OWN_LAYERS_MAX;
+  return chainsOf(content).some(({ layers }) => layers.length >= OWN_LAYERS_MAX);
 }
 
-export function isLong(content: Content): boolean {
-  return Math.max(ownLayers(content, "disk").length, ownLayers(content, "memory").length) >= OWN_LAYERS_TO_COMPACT;
+export function isLong({ layers }: Chain): boolean {
+  return layers.length >= OWN_LAYERS_TO_COMPACT;
 }
 
 /**
@@ -43,12 +55,25 @@ export function runLength(sizes: readonly number[]): number {
   return length;
 }
 
-/** Gives `undefined` if the content does not have the run. */
-export function withMerge(content: Content, { kind, run, merged }: Merge): Content | undefined {
-  const layers = kind === "disk" ? content.disk : (content.memory?.layers ?? []);
+/** Each of these gives `undefined` if it does not find the run. */
+export function withMergeInLayers(layers: readonly string[], { run, merged }: Merge): string[] | undefined {
   const start = layers.findIndex((_, at) => run.every((layer, index) => layers[at + index] === layer));
-  if (start < 0) return undefined;
-  const shorter = layers.toSpliced(start, run.length, merged);
-  if (kind === "disk") return { ...content, disk: shorter };
-  return content.memory && { ...content, memory: { ...content.memory, layers: shorter } };
+  return start < 0 ? undefined : layers.toSpliced(start, run.length, merged);
+}
+
+export function withMergeInDrive(drive: Drive, merge: Merge): Drive | undefined {
+  const own = drive.readOnly ? undefined : withMergeInLayers(drive.layers.slice(drive.sharedLayers), merge);
+  return own && { ...drive, layers: [...drive.layers.slice(0, drive.sharedLayers), ...own] };
+}
+
+export function withMerge(content: Content, merge: Merge): Content | undefined {
+  const { memory, drives } = content;
+  if (merge.kind === "memory") {
+    const layers = withMergeInLayers(memory?.layers ?? [], merge);
+    return memory && layers && { ...content, memory: { ...memory, layers } };
+  }
+  const disk = withMergeInLayers(content.disk, merge);
+  if (disk) return { ...content, disk };
+  if (!drives?.some((drive) => withMergeInDrive(drive, merge))) return undefined;
+  return { ...content, drives: drives.map((drive) => withMergeInDrive(drive, merge) ?? drive) };
 }

@@ -5,14 +5,14 @@ import type { Background } from "../async/background.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { Content } from "../content.ts";
 import type { Store } from "../store/store.ts";
-import { type ChainKind, isLong, type Merge, ownLayers, runLength, withMerge } from "./chains.ts";
+import { type Chain, chainsOf, isLong, type Merge, runLength, withMerge, withMergeInLayers } from "./chains.ts";
 
 /** A live machine, which swaps a run of its layers for their merge if it has that run. */
 export interface MergeTaker {
   applyMerge(merge: Merge): Promise<void>;
 }
 
-/** Keeps chains short. One merge serves every machine and unpublished snapshot that has its run. */
+/** Keeps chains short. One merge serves every machine, volume and unpublished snapshot that has its run. */
 export class Compactor {
   readonly machines = new Set<MergeTaker>();
   readonly #store: Store;
@@ -25,20 +25,21 @@ export class Compactor {
   }
 
   /** `current` is asked when the turn comes, since an earlier merge may have shortened the chain by then. */
-  async compact(current: () => Content | undefined): Promise<void> {
-    const content = current();
-    if (!content || !isLong(content)) return;
+  compact(current: () => Content | undefined): Promise<void> {
+    return this.compactChains(() => chainsOf(current()));
+  }
+
+  async compactChains(current: () => readonly Chain[]): Promise<void> {
+    if (!current().some(isLong)) return;
     await this.#oneAtATime(async () => {
-      await this.#merge("memory", current());
-      await this.#merge("disk", current());
+      for (let index = 0; index < current().length; index++) await this.#merge(current()[index]);
     });
   }
 
-  async #merge(kind: ChainKind, content: Content | undefined): Promise<void> {
-    const { blobs, snapshots, database } = this.#store;
+  async #merge({ kind, layers: own }: Chain): Promise<void> {
+    const { blobs, snapshots, checkouts, database } = this.#store;
     const { signal } = this.#background;
     signal.throwIfAborted();
-    const own = content ? ownLayers(content, kind) : [];
     const run = own.slice(own.length - runLength(own.map((layer) => blobs.bytes(layer))));
     if (run.length === 0) return;
 
@@ -54,16 +55,19 @@ export class Compactor {
     // It is about to stand in for layers that may be safe from power loss.
     await blobs.sync([merge.merged]);
 
-    const applyToSnapshots = (): void =>
+    const applyToRecords = (): void =>
       database.transaction(() => {
         for (const snapshot of snapshots.unpublishedWith(run[0])) {
           const shorter = withMerge(snapshot.content, merge);
           if (shorter) snapshots.setContent(snapshot.id, shorter);
         }
+        for (const checkout of checkouts.withLayer(run[0])) {
+          checkouts.save({ ...checkout, layers: withMergeInLayers(checkout.layers, merge) ?? checkout.layers });
+        }
       });
-    applyToSnapshots();
+    applyToRecords();
     await allOrFirstFailure([...this.machines].map((machine) => machine.applyMerge(merge)));
     // A capture that was under way has made its snapshot by now.
-    applyToSnapshots();
+    applyToRecords();
   }
 }

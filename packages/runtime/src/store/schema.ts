@@ -85,6 +85,18 @@ export const MIGRATIONS: readonly string[] = [
 
   create table machines (id text primary key, body text not null) strict;
 
+  create table checkouts (volume_id text primary key, machine_id text, body text not null) strict;
+  create index checkouts_by_machine on checkouts (machine_id);
+
+  -- The volumes whose documents may name one of this server's sandboxes.
+  create table tenancies (
+    volume_id text not null,
+    sandbox_id text not null,
+    machine_id text not null,
+    primary key (volume_id, sandbox_id)
+  ) strict, without rowid;
+  create index tenancies_by_sandbox on tenancies (sandbox_id);
+
   create table terms (
     term blob not null,
     started_at integer not null,

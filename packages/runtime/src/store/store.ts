@@ -4,6 +4,7 @@ import { newId } from "../ids.ts";
 import { openObjectStore, Repository } from "../repository/repository.ts";
 import { BlobSweeper } from "./blob-sweeper.ts";
 import { Blobs } from "./blobs.ts";
+import { Checkouts } from "./checkouts.ts";
 import { Database } from "./database.ts";
 import { MachineRecords } from "./machine-records.ts";
 import { Removals } from "./removals.ts";
@@ -25,6 +26,7 @@ export interface Store {
   readonly snapshots: Snapshots;
   readonly sandboxes: SandboxRecords;
   readonly machines: MachineRecords;
+  readonly checkouts: Checkouts;
 }
 
 /** Without `address`, it takes the repository that the directory had last, or one inside it. */
@@ -61,5 +63,6 @@ export async function openStore(
     snapshots: new Snapshots(database, blobs, removals),
     sandboxes: new SandboxRecords(database),
     machines: new MachineRecords(database, blobs),
+    checkouts: new Checkouts(database, blobs),
   };
 }

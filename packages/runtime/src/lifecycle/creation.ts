@@ -128,14 +128,7 @@ export async function createFromImage(parts: CreationParts, request: ColdRequest
   const { bootArguments = [], timeoutMs, signal, team, anonymous } = request;
   checkBootArguments(bootArguments, parts.bootArgumentPrefixes);
   using lease = host.store.blobs.lease();
-  const driveOf = async ({
-    name,
-    image,
-    path,
-    subPath,
-    readOnly,
-    diskMiB,
-  }: ImageDrive): Promise<NewDrive> => {
+  const driveOf = async ({ name, image, path, subPath, readOnly, diskMiB }: ImageDrive): Promise<NewDrive> => {
     const { content } = await templates.imageContent(image, { diskMiB, signal, team, anonymous }, lease);
     const { disk: layers, diskMiB: sizeMiB } = content;
     return { name, sizeMiB, layers, sharedLayers: layers.length, readOnly, mounts: [{ path, subPath }] };

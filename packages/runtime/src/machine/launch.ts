@@ -1,7 +1,6 @@
 import { join } from "node:path";
 import { initArguments } from "../apps/init.ts";
 import { withSystemDrive } from "../apps/system-drive.ts";
-import { attachRack } from "./rack.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { Content } from "../content.ts";
 import type { Place } from "../density/capacity.ts";
@@ -12,6 +11,7 @@ import type { NetworkLink } from "../network/link.ts";
 import { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
 import { Machine } from "./machine.ts";
+import { attachRack } from "./rack.ts";
 
 /** Says why this host cannot restore the content's memory, if it cannot. */
 export function whyNotRunnable({ vmm }: Host, { memory }: Content): string | undefined {

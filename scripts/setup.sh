@@ -128,6 +128,6 @@ install_dependencies
 if $tests; then install_test_servers; fi
 say "compiling the addons and the guest agent"
 quietly scripts/with-node npm run compile --workspaces --if-present
-scripts/as-root node scripts/prepare-guest.ts
+scripts/as-root node scripts/prepare-guest.ts "$@"
 if $tests; then quietly scripts/with-node node test/support/python.ts; fi
 say "ready"

@@ -3,6 +3,7 @@ import { availableParallelism } from "node:os";
 import { BlockDaemon } from "@varve/ublk";
 import pLimit from "p-limit";
 import { type Logger, pino } from "pino";
+import { appTemplates } from "./apps/templates.ts";
 import { Background } from "./async/background.ts";
 import { waitAtMost } from "./async/settle.ts";
 import { blobsOf } from "./content.ts";
@@ -136,6 +137,7 @@ export class Runtime implements AsyncDisposable {
     const publisher = new Publisher(store, compactor, background);
     const transitions = new Transitions({ host, publisher, catalog, extension });
     const templates = new Templates({ host, catalog, publisher, cache });
+    for (const template of await appTemplates()) templates.register(template);
     const collector = new Collector(store, catalog);
     const memoryBytes = options.poolMemoryBytes ?? capacity.totalBytes * DEFAULT_POOL_MEMORY_SHARE;
     const pools = resources.use(

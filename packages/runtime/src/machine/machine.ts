@@ -1,4 +1,3 @@
-import { readFileSync } from "node:fs";
 import { setTimeout } from "node:timers/promises";
 import type { Attachment } from "@varve/ublk";
 import pLimit from "p-limit";
@@ -90,7 +89,10 @@ export class Machine implements MergeTaker, AsyncDisposable {
     this.#link = new AgentLink(this.vm, identity);
     try {
       const guest = await this.#link.guest();
-      if (!this.content.memory) await this.#rack.mountAll();
+      if (!this.content.memory) {
+        await this.#rack.mountAll();
+        await guest.afterBoot();
+      }
       // Asked now, so that a capture need not.
       this.vm.memory().catch(() => {});
       return guest;
@@ -176,12 +178,6 @@ export class Machine implements MergeTaker, AsyncDisposable {
       if (merge.kind === "disk") await this.#disk.replace(merge);
       this.#save(shorter);
     });
-  }
-
-  /** The memory that is this VM's alone. */
-  privateBytes(): number {
-    const status = readFileSync(`/proc/${this.vm.pid}/status`, "utf8");
-    return Number(/^RssAnon:\s*(\d+)/m.exec(status)?.[1] ?? 0) * 1024;
   }
 
   /** Ends the VM and frees all that it had. Its streams end with `reason`. */

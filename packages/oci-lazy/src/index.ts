@@ -3,6 +3,7 @@ export { type DiffOptions, diffStacks } from "./diff/diff.ts";
 export { DirectoryLayerStore } from "./directory-store.ts";
 export { ImageError, type ImageErrorCode } from "./errors.ts";
 export { type ExportOptions, exportImage } from "./export.ts";
+export { type FormatOptions, formatLayer } from "./format.ts";
 export type { ImageConfig, ImageOptions, ImageProgress, PreparedImage, PrepareOptions } from "./image.ts";
 export { type ImageDescription, inspectImage } from "./inspect.ts";
 export type { Layer, LayerFile, LayerStore } from "./layer-store.ts";

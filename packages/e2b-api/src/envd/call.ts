@@ -1,5 +1,7 @@
 // What every method of a Connect service is given, and what its streams share.
-import { Code, ConnectError, createContextKey, type HandlerContext } from "@connectrpc/connect";
+import type { IncomingMessage } from "node:http";
+import type { DescMethod, DescService, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
+import { Code, ConnectError } from "@connectrpc/connect";
 import type { Guest, GuestUser } from "@varve/runtime";
 
 const KEEPALIVE_SECONDS = { default: 90, max: 3600 };
@@ -11,17 +13,27 @@ export interface Caller {
   readonly userName: string | undefined;
 }
 
-export const CALLER = createContextKey<Caller | undefined>(undefined);
-
-export function callerOf(context: HandlerContext): Caller {
-  const caller = context.values.get(CALLER);
-  if (!caller) throw new Error("A method was called outside a sandbox.");
-  return caller;
+export interface Call extends Caller {
+  readonly request: IncomingMessage;
+  readonly timeoutMs: number | undefined;
+  /** Aborts at the timeout, or when the client goes away. */
+  readonly signal: AbortSignal;
 }
 
-export async function visit(context: HandlerContext): Promise<Caller & { user: GuestUser }> {
-  const caller = callerOf(context);
-  return { ...caller, user: await caller.guest.user(caller.userName) };
+type Input<Method extends DescMethod> = MessageShape<Method["input"]>;
+type Output<Method extends DescMethod> = MessageInitShape<Method["output"]>;
+type Implementation<Method extends DescMethod> = Method["methodKind"] extends "server_streaming"
+  ? (request: Input<Method>, call: Call) => Promise<AsyncIterable<Output<Method>>>
+  : Method["methodKind"] extends "client_streaming"
+    ? (requests: AsyncIterable<Input<Method>>, call: Call) => Promise<Output<Method>>
+    : (request: Input<Method>, call: Call) => Promise<Output<Method>> | Output<Method>;
+
+export type Service<Description extends DescService> = {
+  readonly [Name in keyof Description["method"]]: Implementation<Description["method"][Name]>;
+};
+
+export async function visit(call: Call): Promise<Caller & { user: GuestUser }> {
+  return { ...call, user: await call.guest.user(call.userName) };
 }
 
 export const invalid = (message: string): ConnectError => new ConnectError(message, Code.InvalidArgument);
@@ -31,12 +43,11 @@ export const invalid = (message: string): ConnectError => new ConnectError(messa
  * client asked for. The source is disposed of as soon as the call ends, even if the stream is not being read then.
  */
 export async function* streamOf<Item, Message>(
-  context: HandlerContext,
+  { request, signal }: Call,
   source: AsyncIterable<Item> & Disposable,
   messages: { first: Message; keepalive: Message; of(item: Item): Message | Promise<Message> },
 ): AsyncGenerator<Message> {
-  const { signal } = context;
-  const asked = Number(context.requestHeader.get("keepalive-ping-interval"));
+  const asked = Number(request.headers["keepalive-ping-interval"]);
   const silenceMs = 1000 * (asked >= 1 ? Math.min(asked, KEEPALIVE_SECONDS.max) : KEEPALIVE_SECONDS.default);
   const dispose = (): void => source[Symbol.dispose]();
   let onSilence = (): void => {};

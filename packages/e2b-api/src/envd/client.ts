@@ -18,6 +18,8 @@ export { NodeKind } from "./gen/tree_pb.ts";
 
 export interface EnvdAddress {
   readonly url: URL;
+  /** The certificates that a server with TLS is checked against, in place of Node's. */
+  readonly ca?: string[];
   readonly sandboxId: string;
   readonly accessToken?: string;
   /** With none, the sandbox's default. */
@@ -34,9 +36,9 @@ export class EnvdClient implements Disposable {
   readonly #headers: Record<string, string>;
 
   constructor(address: EnvdAddress) {
-    const { url, sandboxId, accessToken, user } = address;
+    const { url, ca, sandboxId, accessToken, user } = address;
     this.#address = address;
-    this.#agent = new (url.protocol === "https:" ? HttpsAgent : HttpAgent)({ keepAlive: true });
+    this.#agent = url.protocol === "https:" ? new HttpsAgent({ keepAlive: true, ca }) : new HttpAgent({ keepAlive: true });
     this.#headers = {
       [ID_HEADERS[0]]: sandboxId,
       [PORT_HEADERS[0]]: `${ENVD_PORT}`,

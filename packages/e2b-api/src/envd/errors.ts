@@ -63,6 +63,7 @@ function messageOf(error: GuestError): string {
 /** Nothing for an error that is a bug. */
 export function toConnectError(error: unknown): ConnectError | undefined {
   if (error instanceof ConnectError) return error;
+  if (error instanceof HttpError) return new ConnectError(error.message, Code.InvalidArgument);
   if (error instanceof GuestError) return new ConnectError(messageOf(error), (OUTCOMES[error.code] ?? REFUSED)[0]);
   return undefined;
 }

@@ -1,7 +1,7 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
-import { Code, ConnectError, type ServiceImpl } from "@connectrpc/connect";
+import { Code, ConnectError } from "@connectrpc/connect";
 import type { FileChange, Guest, GuestUser } from "@varve/runtime";
-import { callerOf, invalid, streamOf, visit } from "./call.ts";
+import { invalid, type Service, streamOf, visit } from "./call.ts";
 import { type EntryInfo, entryInfoOf, METADATA_PREFIX } from "./entry-info.ts";
 import { type Filesystem, FileType, type WatchDirResponseSchema } from "./gen/filesystem_pb.ts";
 import { type PolledWatchers, WatchedDirectory } from "./watchers.ts";
@@ -10,15 +10,15 @@ async function describe(guest: Guest, user: GuestUser, path: string): Promise<En
   return entryInfoOf(await guest.files.stat(path, { attributePrefix: METADATA_PREFIX }), user);
 }
 
-export function createFilesystemService(watchers: PolledWatchers): ServiceImpl<typeof Filesystem> {
+export function createFilesystemService(watchers: PolledWatchers): Service<typeof Filesystem> {
   return {
-    async stat({ path }, context) {
-      const { guest, user } = await visit(context);
+    async stat({ path }, call) {
+      const { guest, user } = await visit(call);
       return { entry: await describe(guest, user, user.resolvePath(path)) };
     },
 
-    async makeDir(request, context) {
-      const { guest, user } = await visit(context);
+    async makeDir(request, call) {
+      const { guest, user } = await visit(call);
       const path = user.resolvePath(request.path);
       const isNew = await guest.files.makeDirectory(path, user.account);
       const entry = await describe(guest, user, path);
@@ -27,53 +27,49 @@ export function createFilesystemService(watchers: PolledWatchers): ServiceImpl<t
       throw new ConnectError(`The directory ${path} exists already.`, Code.AlreadyExists);
     },
 
-    async move({ source, destination }, context) {
+    async move({ source, destination }, call) {
       if (!source || !destination) throw invalid("source and destination must each be a path.");
-      const { guest, user } = await visit(context);
+      const { guest, user } = await visit(call);
       await guest.files.move(user.resolvePath(source), user.resolvePath(destination), user.account);
       return { entry: await describe(guest, user, user.resolvePath(destination)) };
     },
 
-    async listDir({ path, depth }, context) {
-      const { guest, user } = await visit(context);
-      const options = { attributePrefix: METADATA_PREFIX, signal: context.signal };
+    async listDir({ path, depth }, call) {
+      const { guest, user } = await visit(call);
+      const options = { attributePrefix: METADATA_PREFIX, signal: call.signal };
       const entries = await guest.files.list(user.resolvePath(path), depth || 1, options);
       return { entries: entries.map((entry) => entryInfoOf(entry, user)) };
     },
 
-    async remove({ path }, context) {
+    async remove({ path }, call) {
       // Elsewhere an empty path is the working directory, which nobody means to remove.
       if (!path) throw invalid("path must name what to remove.");
-      const { guest, user } = await visit(context);
-      await guest.files.remove(user.resolvePath(path), context.signal);
+      const { guest, user } = await visit(call);
+      await guest.files.remove(user.resolvePath(path), call.signal);
       return {};
     },
 
-    async *watchDir(request, context) {
-      const { guest, user } = await visit(context);
+    async watchDir(request, call) {
+      const { guest, user } = await visit(call);
       const directory = new WatchedDirectory(request, user);
-      yield* streamOf<FileChange, MessageInitShape<typeof WatchDirResponseSchema>>(
-        context,
-        await directory.start(guest),
-        {
-          first: { event: { case: "start", value: {} } },
-          keepalive: { event: { case: "keepalive", value: {} } },
-          of: async (change) => ({ event: { case: "filesystem", value: await directory.eventOf(guest, change) } }),
-        },
-      );
+      return streamOf<FileChange, MessageInitShape<typeof WatchDirResponseSchema>>(call, await directory.start(guest), {
+        first: { event: { case: "start", value: {} } },
+        keepalive: { event: { case: "keepalive", value: {} } },
+        of: async (change) => ({ event: { case: "filesystem", value: await directory.eventOf(guest, change) } }),
+      });
     },
 
-    async createWatcher(request, context) {
-      const { sandboxId, guest, user } = await visit(context);
+    async createWatcher(request, call) {
+      const { sandboxId, guest, user } = await visit(call);
       return { watcherId: await watchers.create(sandboxId, guest, new WatchedDirectory(request, user)) };
     },
 
-    getWatcherEvents({ watcherId }, context) {
-      return { events: watchers.drain(callerOf(context).sandboxId, watcherId) };
+    getWatcherEvents({ watcherId }, call) {
+      return { events: watchers.drain(call.sandboxId, watcherId) };
     },
 
-    removeWatcher({ watcherId }, context) {
-      watchers.remove(callerOf(context).sandboxId, watcherId);
+    removeWatcher({ watcherId }, call) {
+      watchers.remove(call.sandboxId, watcherId);
       return {};
     },
   };

@@ -1,10 +1,11 @@
 // Reading requests and writing replies, for clients that may be slow or gone.
-import { once } from "node:events";
+import { on, once } from "node:events";
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { HttpError } from "./errors.ts";
 
-/** The longest wait for the next part of a body. Time spent waiting for the guest does not count. */
-const BODY_IDLE_MS = 300_000;
+/** The longest wait for a client to send or take more of a body. Time spent waiting for the guest does not count. */
+const IDLE_MS = 300_000;
+const CHUNKS_AHEAD = 4;
 
 export interface Exchange {
   readonly request: IncomingMessage;
@@ -18,20 +19,38 @@ export function headerOf(request: IncomingMessage, name: string): string | undef
   return (Array.isArray(value) ? value[0] : value) || undefined;
 }
 
-/** Leaving it early keeps the connection, so that the client can be told why. */
-export async function* bodyOf(request: IncomingMessage, idleMs: number = BODY_IDLE_MS): AsyncGenerator<Buffer> {
+/** Yields the chunks that Node's parser made, uncopied. Leaving early keeps the connection, for saying why. */
+export async function* bodyOf(request: IncomingMessage, idleMs: number = IDLE_MS): AsyncGenerator<Buffer> {
   let isWaiting = true;
   using timer = Number.isFinite(idleMs) ? setTimeout(() => isWaiting && request.destroy(), idleMs) : undefined;
   try {
-    for await (const chunk of request.iterator({ destroyOnReturn: false })) {
+    const events = request.destroyed
+      ? []
+      : on(request, "data", { close: ["end", "close"], highWaterMark: CHUNKS_AHEAD });
+    for await (const [chunk] of events) {
       isWaiting = false;
       yield chunk;
       isWaiting = true;
       timer?.refresh();
     }
   } catch {
-    throw new HttpError(400, "The request's body was cut short.");
+    // Whatever the error was, the body has not ended.
   }
+  if (!request.readableEnded) throw new HttpError(400, "The request's body was cut short.");
+}
+
+/** Many clients read a refusal only once they have sent all of their body, but none may send for ever. */
+export function discardBody(request: IncomingMessage, limitMs: number = IDLE_MS): void {
+  request.unpipe().resume();
+  if (request.complete || request.destroyed) return;
+  const { socket } = request;
+  const timer = setTimeout(() => socket.destroy(), limitMs).unref();
+  const stop = (): void => {
+    clearTimeout(timer);
+    socket.off("close", stop);
+  };
+  socket.once("close", stop);
+  request.once("end", stop);
 }
 
 export function sendJson(response: ServerResponse, status: number, body: unknown): void {
@@ -42,11 +61,14 @@ export function sendJson(response: ServerResponse, status: number, body: unknown
 
 export const errorBody = ({ status, message, details }: HttpError): object => ({ code: status, message, ...details });
 
+/** Cuts off a client that reads nothing for `idleMs`. */
+export async function drained({ response, signal }: Exchange, idleMs: number = IDLE_MS): Promise<void> {
+  using _timer = Number.isFinite(idleMs) ? setTimeout(() => response.destroy(), idleMs) : undefined;
+  await once(response, "drain", { signal });
+}
+
 /** Asks for each chunk only when the client has room for it. */
-export async function sendBody({ response, signal }: Exchange, chunks: AsyncIterable<Uint8Array>): Promise<void> {
-  for await (const chunk of chunks) {
-    signal.throwIfAborted();
-    if (!response.write(chunk)) await once(response, "drain", { signal });
-  }
-  response.end();
+export async function sendBody(exchange: Exchange, chunks: AsyncIterable<Uint8Array>): Promise<void> {
+  for await (const chunk of chunks) if (!exchange.response.write(chunk)) await drained(exchange);
+  exchange.response.end();
 }

@@ -6,15 +6,17 @@ import { openTunnel, refuseUpgrade } from "../proxy/upgrades.ts";
 import { requireAccessToken, requireTrafficToken, SignedUrl } from "./access.ts";
 import { allowAnyOrigin, Envd } from "./envd.ts";
 import { HttpError, sandboxNotFound, toHttpError } from "./errors.ts";
-import { type Exchange, errorBody, sendJson } from "./http.ts";
+import { discardBody, type Exchange, errorBody, sendJson } from "./http.ts";
 import { isForSandbox, type Route, routeOf, splitUrl } from "./route.ts";
-import type { Logger, SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
+import { type Logger, RememberedSandboxes, type SandboxAccess, type SandboxDirectory } from "./sandboxes.ts";
 import { ENVD_PORT } from "./wire.ts";
 
 export type { SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
 
 /** The version that the SDKs must be told, since they choose their requests by it. */
 export const ENVD_VERSION = "0.6.13";
+
+const TCP_KEEPALIVE_MS = 60_000;
 
 export interface DataPlaneOptions {
   /** Recognises the server's own keys, which are kept from guests. Any that has E2B's form is, without this. */
@@ -31,15 +33,18 @@ export interface DataPlane {
 }
 
 export function createDataPlane(
-  sandboxes: SandboxDirectory,
+  directory: SandboxDirectory,
   logger: Logger,
   options: DataPlaneOptions = {},
 ): DataPlane {
+  const sandboxes = new RememberedSandboxes(directory);
   const envd = new Envd(sandboxes, logger);
   const proxy = new PortProxy(options.isApiKey);
   const open = new Set<ServerResponse | Duplex>();
 
-  const track = (connection: ServerResponse | Duplex): AbortSignal => {
+  const track = (request: IncomingMessage, connection: ServerResponse | Duplex): AbortSignal => {
+    // A stream may be silent for a day, so only TCP can tell that its client has vanished.
+    request.socket.setKeepAlive(true, TCP_KEEPALIVE_MS);
     const gone = new AbortController();
     open.add(connection);
     connection.once("close", () => {
@@ -79,15 +84,14 @@ export function createDataPlane(
       if (response.headersSent) response.destroy();
       else sendJson(response, refusal.status, errorBody(refusal));
     } finally {
-      // A client reads the reply only once it has been able to send its body.
-      if (!request.complete) request.unpipe().resume();
+      discardBody(request);
     }
   };
 
   const upgrade = async (request: IncomingMessage, socket: Duplex, head: Buffer): Promise<void> => {
     socket.on("error", () => socket.destroy());
     if (head.length > 0) socket.unshift(head);
-    const signal = track(socket);
+    const signal = track(request, socket);
     let sandboxId: string | undefined;
     try {
       const route = routeOf(request, sandboxes);
@@ -105,7 +109,7 @@ export function createDataPlane(
 
   return {
     handles: (request) => isForSandbox(request, sandboxes),
-    handle: (request, response) => void serve({ request, response, signal: track(response) }),
+    handle: (request, response) => void serve({ request, response, signal: track(request, response) }),
     upgrade: (request, socket, head) => void upgrade(request, socket, head),
     close() {
       envd[Symbol.dispose]();

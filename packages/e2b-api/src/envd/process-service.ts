@@ -1,8 +1,8 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
-import { Code, ConnectError, type HandlerContext, type ServiceImpl } from "@connectrpc/connect";
+import { Code, ConnectError } from "@connectrpc/connect";
 import { type Guest, GuestError, type ProcessEvent, type ProcessReader } from "@varve/runtime";
 import { z } from "zod";
-import { callerOf, invalid, streamOf } from "./call.ts";
+import { type Call, invalid, type Service, streamOf } from "./call.ts";
 import { hasCode } from "./errors.ts";
 import { endOf } from "./exit-status.ts";
 import {
@@ -82,7 +82,7 @@ function sizeOf({ size }: PTY): { columns: number; rows: number } {
 }
 
 function eventsOf(
-  context: HandlerContext,
+  call: Call,
   process: ProcessReader,
   options: { ownsDeadline: boolean },
 ): AsyncIterable<EventResponse> {
@@ -94,22 +94,22 @@ function eventsOf(
     if (event.timedOut && options.ownsDeadline) throw new ConnectError("The command timed out.", Code.DeadlineExceeded);
     return { event: { event: { case: "end", value: endOf(event) } } };
   };
-  return streamOf<ProcessEvent, EventResponse>(context, process, {
+  return streamOf<ProcessEvent, EventResponse>(call, process, {
     first: { event: { event: { case: "start", value: { pid: process.pid } } } },
     keepalive: { event: { event: { case: "keepalive", value: {} } } },
     of,
   });
 }
 
-export function createProcessService(): ServiceImpl<typeof Process> {
+export function createProcessService(): Service<typeof Process> {
   const terminals = new Terminals();
 
-  const send = async (context: HandlerContext, pid: number, message: ProcessInput | undefined): Promise<void> => {
-    const { guest } = callerOf(context);
+  const send = async (call: Call, pid: number, message: ProcessInput | undefined): Promise<void> => {
+    const { guest } = call;
     if (!message?.input.case) throw invalid("input must have stdin or pty.");
     await terminals.require(guest, pid, message.input.case === "pty");
     try {
-      await guest.processes.write(pid, message.input.value, context.signal);
+      await guest.processes.write(pid, message.input.value, call.signal);
     } catch (error) {
       if (!hasCode(error, "EBADF", "EPIPE", "EIO")) throw error;
       const reason = `The input of process ${pid} is closed. To write to it, start the command with stdin set to true.`;
@@ -118,18 +118,17 @@ export function createProcessService(): ServiceImpl<typeof Process> {
   };
 
   return {
-    async list(_request, context) {
-      const processes = await listProcesses(callerOf(context).guest);
+    async list(_request, call) {
+      const processes = await listProcesses(call.guest);
       return { processes: processes.map(({ config, pid, tag }) => ({ config, pid, tag })) };
     },
 
-    async *start({ process: config, pty, tag, stdin = true }, context) {
-      const { guest, userName } = callerOf(context);
+    async start({ process: config, pty, tag, stdin = true }, call) {
+      const { guest, userName, timeoutMs } = call;
       if (!config?.cmd) throw invalid("process.cmd must name a program.");
-      context.signal.throwIfAborted();
+      call.signal.throwIfAborted();
       const { cmd, args, envs, cwd } = config;
       const terminal = pty !== undefined;
-      const timeoutMs = context.timeoutMs();
       const process = await guest.processes
         .spawn([cmd, ...args], {
           env: envs,
@@ -146,17 +145,17 @@ export function createProcessService(): ServiceImpl<typeof Process> {
           throw error instanceof GuestError && error.code === "ENOENT" ? invalid(error.message) : error;
         });
       terminals.note(guest, process.pid, terminal);
-      yield* eventsOf(context, process, { ownsDeadline: true });
+      return eventsOf(call, process, { ownsDeadline: true });
     },
 
-    async *connect(request, context) {
-      const { guest } = callerOf(context);
+    async connect(request, call) {
+      const { guest } = call;
       const pid = await pidOf(guest, request.process);
-      yield* eventsOf(context, await guest.processes.attach(pid), { ownsDeadline: false });
+      return eventsOf(call, await guest.processes.attach(pid), { ownsDeadline: false });
     },
 
-    async update({ process, pty }, context) {
-      const { guest } = callerOf(context);
+    async update({ process, pty }, call) {
+      const { guest } = call;
       const pid = await pidOf(guest, process);
       if (!pty) return {};
       await terminals.require(guest, pid, true);
@@ -164,24 +163,24 @@ export function createProcessService(): ServiceImpl<typeof Process> {
       return {};
     },
 
-    async sendInput({ process, input }, context) {
-      await send(context, await pidOf(callerOf(context).guest, process), input);
+    async sendInput({ process, input }, call) {
+      await send(call, await pidOf(call.guest, process), input);
       return {};
     },
 
-    async streamInput(requests, context) {
+    async streamInput(requests, call) {
       let pid: number | undefined;
       for await (const { event } of requests) {
-        if (event.case === "start") pid = await pidOf(callerOf(context).guest, event.value.process);
+        if (event.case === "start") pid = await pidOf(call.guest, event.value.process);
         if (event.case !== "data") continue;
         if (pid === undefined) throw invalid("start must come before data.");
-        await send(context, pid, event.value.input);
+        await send(call, pid, event.value.input);
       }
       return {};
     },
 
-    async sendSignal({ process, signal }, context) {
-      const { guest } = callerOf(context);
+    async sendSignal({ process, signal }, call) {
+      const { guest } = call;
       if (signal !== Signal.SIGKILL && signal !== Signal.SIGTERM) {
         throw invalid("signal must be SIGNAL_SIGKILL or SIGNAL_SIGTERM.");
       }
@@ -189,8 +188,8 @@ export function createProcessService(): ServiceImpl<typeof Process> {
       return {};
     },
 
-    async closeStdin({ process }, context) {
-      const { guest } = callerOf(context);
+    async closeStdin({ process }, call) {
+      const { guest } = call;
       const pid = await pidOf(guest, process);
       await terminals.require(guest, pid, false);
       await guest.processes.closeInput(pid);

@@ -1,42 +1,36 @@
 // Serves the Connect services over node:http.
-import { Code, ConnectError, createConnectRouter, createContextValues, type Interceptor } from "@connectrpc/connect";
-import type { UniversalHandler } from "@connectrpc/connect/protocol";
-import { compressionGzip } from "@connectrpc/connect-node";
-import { CALLER, type Caller } from "./call.ts";
+import type { DescMethod, DescService } from "@bufbuild/protobuf";
+import { Code, ConnectError } from "@connectrpc/connect";
+import type { Call, Caller, Service } from "./call.ts";
+import { Codec, endOfStream, envelopeOf, jsonOf, statusOf, timeoutOf } from "./connect.ts";
 import { HttpError, toConnectError } from "./errors.ts";
 import { createFilesystemService } from "./filesystem-service.ts";
 import { Filesystem } from "./gen/filesystem_pb.ts";
 import { Process } from "./gen/process_pb.ts";
 import { Tree } from "./gen/tree_pb.ts";
-import { bodyOf, type Exchange, sendBody, sendJson } from "./http.ts";
+import { drained, type Exchange, sendJson } from "./http.ts";
 import { createProcessService } from "./process-service.ts";
 import type { Logger } from "./sandboxes.ts";
 import { treeService } from "./tree-service.ts";
 import type { PolledWatchers } from "./watchers.ts";
 
-/** Room for 48 MiB of input in one message, as JSON carries it. */
-const MESSAGE_BYTES_MAX = 65 << 20;
-const TCP_KEEPALIVE_MS = 60_000;
+/** A longer timer would fire at once. The client keeps such a deadline too, and the agent a command's. */
+const TIMER_MS_MAX = 2 ** 31 - 1;
+
+interface Handler {
+  readonly method: DescMethod;
+  run(input: unknown, call: Call): unknown;
+}
 
 export class Rpc {
-  readonly #handlers: Map<string, UniversalHandler>;
+  readonly #handlers = new Map<string, Handler>();
   readonly #logger: Logger;
-  /** The callers whose request could be read, and so reached its method. */
-  readonly #understood = new WeakSet<Caller>();
 
   constructor(watchers: PolledWatchers, logger: Logger) {
     this.#logger = logger;
-    const router = createConnectRouter({
-      grpc: false,
-      grpcWeb: false,
-      readMaxBytes: MESSAGE_BYTES_MAX,
-      acceptCompression: [compressionGzip],
-      interceptors: [this.#translateErrors],
-    })
-      .service(Process, createProcessService())
-      .service(Filesystem, createFilesystemService(watchers))
-      .service(Tree, treeService);
-    this.#handlers = new Map(router.handlers.map((handler) => [handler.requestPath, handler]));
+    this.#add(Process, createProcessService());
+    this.#add(Filesystem, createFilesystemService(watchers));
+    this.#add(Tree, treeService);
   }
 
   has(path: string): boolean {
@@ -44,55 +38,54 @@ export class Rpc {
   }
 
   async serve(path: string, exchange: Exchange, caller: Caller): Promise<void> {
-    const { request, response, signal } = exchange;
+    const { request, response } = exchange;
     const handler = this.#handlers.get(path);
     if (!handler) throw new HttpError(404, `envd has no ${path}.`);
     const kind = handler.method.methodKind;
-    // A stream may be silent for a day, so only TCP can tell that its client has vanished.
-    if (kind !== "unary") request.socket.setKeepAlive(true, TCP_KEEPALIVE_MS);
-    const header = new Headers();
-    for (const [name, value] of Object.entries(request.headers))
-      if (!name.startsWith(":")) header.set(name, `${value}`);
-    const reply = await handler({
-      httpVersion: request.httpVersion,
-      method: request.method ?? "",
-      url: `http://envd${path}`,
-      header,
-      body: bodyOf(request, kind === "client_streaming" ? Infinity : undefined),
-      signal,
-      contextValues: createContextValues().set(CALLER, caller),
-    });
-    // The library takes a message that it cannot decode for a fault of its own.
-    if (reply.status === 500 && !this.#understood.has(caller)) {
-      const message = `The body is not a valid ${handler.method.input.name} message.`;
-      return sendJson(response, 400, { code: "invalid_argument", message });
+    const codec = new Codec(request, handler.method);
+    const over = new AbortController();
+    exchange.signal.addEventListener("abort", () => over.abort(exchange.signal.reason));
+    exchange.signal.throwIfAborted();
+    // Nothing is sent before the first message.
+    if (kind !== "unary") response.writeHead(200, { "content-type": codec.contentType });
+    let deadline: NodeJS.Timeout | undefined;
+    try {
+      const timeoutMs = timeoutOf(request);
+      if (timeoutMs !== undefined && timeoutMs <= TIMER_MS_MAX) {
+        const late = (): void => over.abort(new ConnectError("The call timed out.", Code.DeadlineExceeded));
+        deadline = setTimeout(late, timeoutMs);
+      }
+      const input = kind === "client_streaming" ? codec.readEach() : await codec.readOne();
+      const output = await handler.run(input, { ...caller, request, timeoutMs, signal: over.signal });
+      if (kind === "unary") {
+        const body = codec.encode(output as object);
+        response.writeHead(200, { "content-type": codec.contentType, "content-length": body.length }).end(body);
+        return;
+      }
+      for await (const reply of kind === "server_streaming" ? (output as AsyncIterable<object>) : [output as object]) {
+        if (!response.write(envelopeOf(codec.encode(reply)))) await drained(exchange, Infinity);
+      }
+      response.end(endOfStream());
+    } catch (error) {
+      if (exchange.signal.aborted) return;
+      const refusal = this.#explain(over.signal.aborted ? over.signal.reason : error, handler.method, caller);
+      if (kind === "unary") sendJson(response, statusOf(refusal), jsonOf(refusal));
+      else response.end(endOfStream(refusal));
+    } finally {
+      clearTimeout(deadline);
     }
-    // It answers an unknown compression with 501.
-    response.writeHead(reply.status === 501 ? 415 : reply.status, Object.fromEntries(reply.header ?? []));
-    if (reply.body) await sendBody(exchange, reply.body);
-    else response.end();
   }
 
-  readonly #translateErrors: Interceptor = (next) => async (request) => {
-    const caller = request.contextValues.get(CALLER);
-    if (caller) this.#understood.add(caller);
-    const rethrow = (error: unknown): never => {
-      const known = toConnectError(error);
-      if (known) throw known;
-      if (request.signal.aborted) throw ConnectError.from(request.signal.reason, Code.Canceled);
-      if (error instanceof HttpError) throw new ConnectError(error.message, Code.InvalidArgument);
-      this.#logger.error({ err: error, method: request.method.name, sandboxId: caller?.sandboxId }, "envd failed");
-      throw error;
-    };
-    const reply = await next(request).catch(rethrow);
-    if (!reply.stream) return reply;
-    async function* translated<Message>(messages: AsyncIterable<Message>): AsyncGenerator<Message> {
-      try {
-        yield* messages;
-      } catch (error) {
-        rethrow(error);
-      }
+  #add<Description extends DescService>(description: Description, service: Service<Description>): void {
+    for (const method of description.methods) {
+      const run = service[method.localName] as Handler["run"];
+      this.#handlers.set(`/${description.typeName}/${method.name}`, { method, run });
     }
-    return { ...reply, message: translated(reply.message) };
-  };
+  }
+
+  #explain(error: unknown, method: DescMethod, { sandboxId }: Caller): ConnectError {
+    const known = toConnectError(error);
+    if (!known) this.#logger.error({ err: error, method: method.name, sandboxId }, "envd failed");
+    return known ?? new ConnectError("The server failed. Its log says why.", Code.Internal);
+  }
 }

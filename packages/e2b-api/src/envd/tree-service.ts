@@ -1,8 +1,7 @@
 import { posix } from "node:path";
 import type { MessageInitShape } from "@bufbuild/protobuf";
-import type { ServiceImpl } from "@connectrpc/connect";
 import type { FileEntry } from "@varve/runtime";
-import { invalid, visit } from "./call.ts";
+import { invalid, type Service, visit } from "./call.ts";
 import { NodeKind, type NodeSchema, type Tree } from "./gen/tree_pb.ts";
 
 const MODE_BITS = 0o7777;
@@ -16,20 +15,20 @@ function nodeOf(
   return { path, kind: KINDS[kind], mode: mode & MODE_BITS, target: link?.text, size: BigInt(size) };
 }
 
-export const treeService: ServiceImpl<typeof Tree> = {
-  async walk({ path }, context) {
-    const { guest, user } = await visit(context);
+export const treeService: Service<typeof Tree> = {
+  async walk({ path }, call) {
+    const { guest, user } = await visit(call);
     const root = user.resolvePath(path);
     const entry = await guest.files.stat(root);
     const top = entry.link?.status ?? entry;
-    const below = top.kind === "directory" ? await guest.files.list(root, Infinity, { signal: context.signal }) : [];
+    const below = top.kind === "directory" ? await guest.files.list(root, Infinity, { signal: call.signal }) : [];
     return { root, nodes: [nodeOf("", top), ...below.map((child) => nodeOf(posix.relative(root, child.path), child))] };
   },
 
-  async apply({ root, nodes }, context) {
-    const { guest, user } = await visit(context);
+  async apply({ root, nodes }, call) {
+    const { guest, user } = await visit(call);
     for (const node of nodes) {
-      context.signal.throwIfAborted();
+      call.signal.throwIfAborted();
       const path = posix.join(user.resolvePath(root), node.path);
       if (node.kind === NodeKind.SYMLINK) {
         await guest.files.makeLink(path, node.target, user.account);

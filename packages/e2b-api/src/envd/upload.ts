@@ -8,6 +8,7 @@ import { METADATA_PREFIX } from "./entry-info.ts";
 import { HttpError } from "./errors.ts";
 import { bodyOf, type Exchange, sendJson } from "./http.ts";
 import { filePartsOf } from "./multipart.ts";
+import { SpentChunks } from "./spent-chunks.ts";
 
 const METADATA_HEADER = "x-metadata-";
 const METADATA_LIMITS = { keyBytes: 246, totalBytes: 4096, keys: 256 };
@@ -33,9 +34,9 @@ function metadataOf(request: IncomingMessage): Map<string, string> {
   return metadata;
 }
 
-async function* decodedBodyOf(request: IncomingMessage): AsyncGenerator<Buffer> {
+async function* decodedBodyOf(request: IncomingMessage, spent: SpentChunks): AsyncGenerator<Buffer> {
   const encoding = request.headers["content-encoding"]?.trim().toLowerCase() || "identity";
-  if (encoding === "identity") return yield* bodyOf(request);
+  if (encoding === "identity") return yield* spent.note(bodyOf(request));
   if (encoding !== "gzip") throw new HttpError(415, `Content-Encoding must be gzip or absent, and is ${encoding}.`);
   try {
     yield* pipeline(bodyOf(request), createGunzip({ chunkSize: GUNZIP_CHUNK_BYTES }), () => {});
@@ -49,7 +50,8 @@ export async function upload(exchange: Exchange, guest: Guest, user: GuestUser, 
   const metadata = metadataOf(request);
   const contentType = request.headers["content-type"] ?? "";
   const isMultipart = /^multipart\/form-data/i.test(contentType);
-  await using body = decodedBodyOf(request);
+  const spent = new SpentChunks();
+  await using body = decodedBodyOf(request, spent);
   const parts = isMultipart ? filePartsOf(contentType, body) : [{ filename: undefined, content: body }];
 
   const paths = new Set<string>();
@@ -61,7 +63,7 @@ export async function upload(exchange: Exchange, guest: Guest, user: GuestUser, 
     if (paths.has(path)) throw new HttpError(400, `The request has ${path} twice. Only the first was written.`);
     paths.add(path);
     const attributes = { prefix: METADATA_PREFIX, values: metadata };
-    await guest.files.write(path, content, { owner: user.account, attributes });
+    await guest.files.write(path, spent.freeBehind(content), { owner: user.account, attributes });
   }
   if (paths.size === 0) throw new HttpError(400, "The multipart body has no part named 'file'.");
   const shared = { type: "file", metadata: metadata.size > 0 ? Object.fromEntries(metadata) : undefined };

@@ -1,31 +1,46 @@
 import { Agent, type ClientRequest, type ClientRequestArgs } from "node:http";
 import type { Duplex } from "node:stream";
+import { connect as connectTls } from "node:tls";
 import type { Guest } from "@varve/runtime";
+import type { SandboxAccess } from "../envd/sandboxes.ts";
 import { connectTo } from "./target.ts";
 
 /** Below the idle limit of common servers, and short because some serve one connection at a time. */
 const IDLE_MS = 1000;
 const IDLE_CONNECTIONS_MAX = 64;
 
+/** Node's client counts on both, as a socket has them. */
+const plain = (stream: Duplex): Duplex => Object.assign(stream, { allowHalfOpen: false, ref: () => stream });
+
+/** The connection never leaves the guest, so its certificate has nothing to prove. Some servers want a name. */
+const encrypted = (stream: Duplex): Duplex =>
+  connectTls({
+    socket: plain(stream),
+    servername: "localhost",
+    rejectUnauthorized: false,
+    ALPNProtocols: ["http/1.1"],
+  });
+
 /** HTTP connections to one guest. It lives no longer than the connection to that guest's agent. */
 export class GuestHttpAgent extends Agent {
   readonly #guest: Guest;
-  readonly #sandboxId: string;
+  readonly #sandbox: SandboxAccess;
   readonly #idle = new WeakMap<Duplex, () => void>();
 
-  constructor(guest: Guest, sandboxId: string, keepAlive: boolean) {
+  constructor(guest: Guest, sandbox: SandboxAccess, keepAlive: boolean) {
     super({ keepAlive, maxFreeSockets: IDLE_CONNECTIONS_MAX });
     this.#guest = guest;
-    this.#sandboxId = sandboxId;
+    this.#sandbox = sandbox;
   }
 
   override createConnection(
     options: ClientRequestArgs,
     done?: (error: Error | null, stream: Duplex) => void,
   ): undefined {
-    connectTo(this.#guest, this.#sandboxId, Number(options.port)).then(
-      // Node's client counts on both, as a socket has them.
-      (stream) => done?.(null, Object.assign(stream, { allowHalfOpen: false, ref: () => stream })),
+    const port = Number(options.port);
+    const wrap = this.#sandbox.httpsPorts?.includes(port) ? encrypted : plain;
+    connectTo(this.#guest, this.#sandbox.id, port).then(
+      (stream) => done?.(null, wrap(stream)),
       (error) => done?.(error, undefined as never),
     );
     return undefined;

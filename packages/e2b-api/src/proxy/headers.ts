@@ -8,8 +8,9 @@ const HOP_BY_HOP = [
   ...["te", "trailer", "transfer-encoding", "upgrade"],
 ];
 const FORWARDED = ["x-forwarded-host", "x-forwarded-proto", "x-forwarded-method", "x-forwarded-uri"];
-const NOT_FOR_GUESTS = new Set([...ID_HEADERS, ...PORT_HEADERS, ...FORWARDED, TRAFFIC_TOKEN_HEADER, "expect"]);
+const NOT_FOR_GUESTS = new Set([...ID_HEADERS, ...PORT_HEADERS, ...FORWARDED, TRAFFIC_TOKEN_HEADER, "expect", "host"]);
 const KEY_HEADERS = new Set(["x-api-key", "authorization"]);
+const PORT_IN_MASK = /\$\{PORT\}/g;
 const E2B_KEY = /^e2b_[0-9a-f]+$/;
 
 export function endToEndHeaders(
@@ -49,7 +50,7 @@ export function headersForGuest(
   const protocol = request.headers["x-forwarded-proto"] ?? ("encrypted" in request.socket ? "https" : "http");
   const forwarded = [request.headers["x-forwarded-host"] ?? host, protocol, request.method, target.url];
   headers.push(...FORWARDED.flatMap((name, index) => [name, `${forwarded[index]}`]));
-  if (request.headers.host === undefined) headers.push("host", host);
+  headers.unshift("Host", target.sandbox.maskRequestHost?.replaceAll(PORT_IN_MASK, `${target.port}`) || host);
   if (request.headers["transfer-encoding"]) headers.push("transfer-encoding", "chunked");
   else if (!request.headers["content-length"] && !["GET", "HEAD"].includes(request.method ?? "")) {
     headers.push("content-length", "0");

@@ -94,7 +94,7 @@ export class PortProxy {
     );
     if (stream) {
       writeHead(socket, 101, [...endToEndHeaders(reply), ...switching(reply)]);
-      return splice(request, socket, stream);
+      return splice(socket, stream);
     }
     // The connection ends here, or the client's later requests would reach the guest unfiltered.
     writeHead(socket, reply.statusCode ?? 502, [...endToEndHeaders(reply), "connection", "close"]);
@@ -111,8 +111,8 @@ export class PortProxy {
   ): ClientRequest {
     const { guest, sandbox, port, url } = target;
     const agents = this.#agents.get(guest) ?? {
-      pooled: new GuestHttpAgent(guest, sandbox.id, true),
-      fresh: new GuestHttpAgent(guest, sandbox.id, false),
+      pooled: new GuestHttpAgent(guest, sandbox, true),
+      fresh: new GuestHttpAgent(guest, sandbox, false),
     };
     this.#agents.set(guest, agents);
     const agent = pooled ? agents.pooled : agents.fresh;

@@ -7,8 +7,6 @@ import { parsePort } from "../envd/route.ts";
 import { TUNNEL_PROTOCOL } from "../envd/wire.ts";
 import { connectTo, type Target } from "./target.ts";
 
-const TCP_KEEPALIVE_MS = 60_000;
-
 export function writeHead(socket: Duplex, status: number, headers: readonly string[]): void {
   const lines = headers.map((text, index) => (index % 2 === 0 ? `${text}: ` : `${text}\r\n`));
   socket.write(`HTTP/1.1 ${status} ${STATUS_CODES[status] ?? ""}\r\n${lines.join("")}\r\n`, "latin1");
@@ -22,8 +20,7 @@ export function refuseUpgrade(socket: Duplex, error: HttpError): void {
 }
 
 /** Each direction ends on its own. A failure of either side cuts the other. */
-export function splice(request: IncomingMessage, client: Duplex, guest: Duplex): void {
-  request.socket.setKeepAlive(true, TCP_KEEPALIVE_MS);
+export function splice(client: Duplex, guest: Duplex): void {
   for (const [from, to] of [
     [client, guest],
     [guest, client],
@@ -50,5 +47,5 @@ export async function openTunnel(
   }
   const stream = await connectTo(guest, sandbox.id, parsePort(url.slice("/tcp/".length), "What follows /tcp/"));
   writeHead(socket, 101, ["connection", "upgrade", "upgrade", TUNNEL_PROTOCOL]);
-  splice(request, socket, stream);
+  splice(socket, stream);
 }

@@ -117,13 +117,6 @@ export class Batch {
     return { kind: "input", offset };
   }
 
-  /** A pointer to the parts, laid end to end. */
-  gather(parts: readonly Uint8Array[]): Argument {
-    const offset = this.#dataBytes;
-    for (const part of parts) this.#addData(part);
-    return { kind: "input", offset };
-  }
-
   encode(): Uint8Array[] {
     const bytes = 8 + CALL_BYTES * this.#calls.length + 4 * this.#relocations.length + this.#dataBytes;
     if (this.#calls.length > CALLS_MAX || Math.max(bytes, this.#replyBytes) > PAYLOAD_MAX) {

@@ -8,7 +8,7 @@ import { closeDescriptor, makeDirectories, type Owner } from "./directories.ts";
 import { attributeNames } from "./entries.ts";
 import { GuestError, systemError } from "./errors.ts";
 import { AT, ERRNO, longs, O, O_SAFE, parseStat, STAT_BYTES, SYS } from "./linux.ts";
-import { BLOCK_BYTES, Pipeline } from "./transfer.ts";
+import { BLOCK_BYTES, BLOCKS_IN_FLIGHT, Pipeline } from "./transfer.ts";
 
 const FILE_MODE = 0o644;
 const FALLOC_FL_KEEP_SIZE = 1;
@@ -17,12 +17,6 @@ const ATTRIBUTE_LIST_BYTES = 8192;
 /** Sets only the time of modification, which watchers see as a write. */
 const TOUCH = longs(0, 2 ** 30 - 2, 0, 2 ** 30 - 1);
 
-/** Unlike a `Buffer` of the same bytes, it needs no copy to make. */
-interface Block {
-  readonly parts: Uint8Array[];
-  bytes: number;
-}
-
 export interface WriteOptions {
   /** For the file and for the directories that are made for it. */
   readonly owner: Owner;
@@ -30,24 +24,36 @@ export interface WriteOptions {
   readonly attributes?: { readonly prefix: string; readonly values: ReadonlyMap<string, string> };
 }
 
-/** Its chunks are sent as they are, so none may be reused for a later one. */
+/** Each chunk has been copied by the time that the next is asked for. */
 export type Content = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
 
-/** Every block but the last is full, and the last is not. */
-async function* blocksOf(content: Content): AsyncGenerator<Block> {
-  let block: Block = { parts: [], bytes: 0 };
+/**
+ * Every block but the last is full, and the last is not. Their buffers take turns, so fewer than `BLOCKS_IN_FLIGHT` may
+ * be in use when the next is asked for.
+ */
+export async function* blocksOf(content: Content): AsyncGenerator<Buffer> {
+  const buffers: Buffer[] = [];
+  let block: Buffer = Buffer.allocUnsafe(0);
+  let filled = 0;
   for await (let chunk of content) {
     while (chunk.length > 0) {
-      const part = chunk.subarray(0, BLOCK_BYTES - block.bytes);
+      const part = chunk.subarray(0, BLOCK_BYTES - filled);
       chunk = chunk.subarray(part.length);
-      block.parts.push(part);
-      block.bytes += part.length;
-      if (block.bytes < BLOCK_BYTES) continue;
+      // A small file needs no whole block.
+      if (filled + part.length > block.length) {
+        const larger = Buffer.allocUnsafe(filled === 0 && buffers.length === 0 ? part.length : BLOCK_BYTES);
+        block.copy(larger, 0, 0, filled);
+        block = larger;
+      }
+      block.set(part, filled);
+      filled += part.length;
+      if (filled < BLOCK_BYTES) continue;
       yield block;
-      block = { parts: [], bytes: 0 };
+      block = (buffers.push(block) === BLOCKS_IN_FLIGHT && buffers.shift()) || Buffer.allocUnsafe(0);
+      filled = 0;
     }
   }
-  yield block;
+  yield block.subarray(0, filled);
 }
 
 class FileWriter {
@@ -69,12 +75,12 @@ class FileWriter {
     let size = 0;
     try {
       for await (const block of blocksOf(content)) {
-        if (size === 0 && block.bytes < BLOCK_BYTES) {
-          return await this.#overwrite(block.bytes, (batch, fd) => [this.#planWrite(batch, fd, block, 0)]);
+        if (size === 0 && block.length < BLOCK_BYTES) {
+          return await this.#overwrite(block.length, (batch, fd) => [this.#planWrite(batch, fd, block, 0)]);
         }
         staged ??= await this.#openStage();
         writes.add(this.#stage(staged, block, size));
-        size += block.bytes;
+        size += block.length;
         if (writes.isFull) await writes.shift();
       }
       for (let write = writes.shift(); write; write = writes.shift()) await write;
@@ -111,14 +117,14 @@ class FileWriter {
     return (await this.#channel.run(fallback)).value(named);
   }
 
-  #planWrite(batch: Batch, fd: Argument, block: Block, offset: number): Call {
-    return batch.call(SYS.pwrite, [fd, batch.gather(block.parts), block.bytes, offset], this.#about);
+  #planWrite(batch: Batch, fd: Argument, block: Buffer, offset: number): Call {
+    return batch.call(SYS.pwrite, [fd, block, block.length, offset], this.#about);
   }
 
-  async #stage(fd: number, block: Block, offset: number): Promise<void> {
+  async #stage(fd: number, block: Buffer, offset: number): Promise<void> {
     const batch = new Batch();
     const write = this.#planWrite(batch, fd, block, offset);
-    this.#checkWhole(await this.#channel.run(batch), [write], block.bytes);
+    this.#checkWhole(await this.#channel.run(batch), [write], block.length);
   }
 
   async #publish(staged: number, size: number): Promise<void> {

@@ -1,4 +1,5 @@
-import { InvalidArgumentError, Option } from "commander";
+import { resolve } from "node:path";
+import { type Command, InvalidArgumentError, Option } from "commander";
 
 /** Reads `512`, `20GiB`, `20 gb` or `1.5G` as bytes. Every unit is binary, as it is for Docker and QEMU. */
 export function parseSize(text: string): number {
@@ -36,6 +37,54 @@ export function collectPair(text: string, earlier: Record<string, string> = {}):
   const split = text.indexOf("=");
   if (split < 1) throw new InvalidArgumentError("Give KEY=VALUE.");
   return { ...earlier, [text.slice(0, split)]: text.slice(split + 1) };
+}
+
+/** Gathers a flag that is repeated, or holds a list with commas. */
+export function collectList(text: string, earlier: string[] = []): string[] {
+  const items = text.split(/[\s,]+/).filter(Boolean);
+  if (items.length === 0) throw new InvalidArgumentError("Give one value, or several with commas between them.");
+  return [...earlier, ...items];
+}
+
+/** The server has another working directory. */
+export function withAbsolutePath(image: string): string {
+  return image.replace(
+    /^(oci|oci-archive|docker-archive):([^:]+)/,
+    (_, transport, path) => `${transport}:${resolve(path)}`,
+  );
+}
+
+export const DEFAULT_TIMEOUT_SECONDS = 300;
+
+export const timeoutOption = (): Option =>
+  new Option("--timeout <duration>", "how long it may run, such as 90s or 2h")
+    .argParser(parseDuration)
+    .default(DEFAULT_TIMEOUT_SECONDS, "5m");
+
+/** Sizes are in MiB. */
+export interface ShapeFlags {
+  readonly cpu?: number;
+  readonly memory?: number;
+  readonly diskSize?: number;
+}
+
+/** Adds an option that is also known by `aliases`, which the help leaves out. */
+export function addAliasedOption(command: Command, option: Option, aliases: readonly string[]): Command {
+  for (const flag of aliases) {
+    const alias = new Option(`${flag} <value>`).hideHelp();
+    command.addOption(Object.assign(alias, { parseArg: option.parseArg, attributeName: () => option.attributeName() }));
+  }
+  return command.addOption(option);
+}
+
+/** The aliases are AgentENV's. */
+export function withShapeOptions(command: Command): Command {
+  const cpu = new Option("--cpu <count>", "CPUs (default: 2, or 1 under emulation)");
+  const memory = new Option("--memory <size>", "memory, in MiB or with a unit (default: 1024)");
+  const disk = new Option("--disk-size <size>", "the least size of its sparse disk, likewise (default: 64GiB)");
+  addAliasedOption(command, cpu.argParser(integerBetween(1, 64)), ["--cpu-count"]);
+  addAliasedOption(command, memory.argParser(parseMebibytes), ["--memory-mb", "--mem"]);
+  return addAliasedOption(command, disk.argParser(parseMebibytes), ["--disk-size-mb", "--disk-mb"]);
 }
 
 export const DEFAULT_DATA_DIRECTORY = "/var/lib/varve";

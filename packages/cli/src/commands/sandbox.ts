@@ -1,10 +1,12 @@
 import { type Command, Option } from "commander";
-import { collectPair, integerBetween, parseDuration } from "../arguments.ts";
-import { Client, DEFAULT_TIMEOUT_SECONDS, type Safety, type SandboxConnection, segment } from "../client.ts";
+import { collectPair, integerBetween, parseDuration, timeoutOption } from "../arguments.ts";
+import { Client, type Safety, type SandboxConnection, segment } from "../client.ts";
 import { CliError } from "../errors.ts";
 import { type OutputFlags, printListing, relativeTime, withOutputOptions } from "../listing.ts";
 import { formatBytes } from "../output.ts";
 import { describeSafety, WAIT_HELP, waitUntilPublished } from "../safety.ts";
+import { addLogsCommand } from "./logs.ts";
+import { addStartCommand } from "./start.ts";
 
 interface Listed {
   readonly sandboxID: string;
@@ -18,19 +20,10 @@ interface Listed {
   readonly safety?: Safety;
 }
 
-interface StartFlags {
-  readonly detach?: boolean;
-  readonly timeout: number;
-  readonly env?: Record<string, string>;
-  readonly metadata?: Record<string, string>;
-  readonly onTimeout: "kill" | "pause" | "pause-disk";
-  readonly autoResume?: boolean;
+interface PauseFlags {
+  readonly diskOnly?: boolean;
+  readonly wait?: boolean;
 }
-
-const timeoutOption = (): Option =>
-  new Option("--timeout <duration>", "how long it may run, such as 90s or 2h")
-    .argParser(parseDuration)
-    .default(DEFAULT_TIMEOUT_SECONDS);
 
 const pathOf = async (client: Client, prefix: string): Promise<string> =>
   `/sandboxes/${segment(await client.sandboxId(prefix))}`;
@@ -50,22 +43,6 @@ export async function forEachArgument(
   if (failures.length > 0) throw new CliError([...new Set(failures)].join("\nvarve: "));
 }
 
-async function start(template: string, flags: StartFlags): Promise<void> {
-  const client = new Client();
-  const sandbox = await client.call<SandboxConnection>("POST", "/v2/sandboxes", {
-    templateID: template,
-    timeout: flags.timeout,
-    envVars: flags.env,
-    metadata: flags.metadata,
-    autoPause: flags.onTimeout !== "kill",
-    autoPauseMemory: flags.onTimeout !== "pause-disk",
-    autoResume: { enabled: flags.autoResume ?? false },
-  });
-  if (flags.detach || !process.stdin.isTTY || !process.stdout.isTTY) return console.log(sandbox.sandboxID);
-  const { attachShell } = await import("../guest/shell.ts");
-  await attachShell(client, sandbox);
-}
-
 async function list(flags: OutputFlags & { state?: string; metadata?: Record<string, string> }): Promise<void> {
   const pairs = Object.entries(flags.metadata ?? {}).map((pair) =>
     pair.map((part) => segment(segment(part))).join("="),
@@ -83,12 +60,12 @@ async function list(flags: OutputFlags & { state?: string; metadata?: Record<str
   });
 }
 
-async function pause(id: string, flags: { diskOnly?: boolean; wait?: boolean }): Promise<void> {
+async function pause(id: string, flags: PauseFlags): Promise<void> {
   const client = new Client();
   const path = await pathOf(client, id);
   await client.call("POST", `${path}/pause`, { memory: !flags.diskOnly }).catch((error) => {
-    // Asking again is how to wait for a pause that was made without --wait.
-    if (!(flags.wait && error instanceof CliError && error.status === 409)) throw error;
+    // It is paused already. Asking again is how to wait for a pause that was made without --wait.
+    if (!(error instanceof CliError && error.status === 409 && /paused/.test(error.message))) throw error;
   });
   if (flags.wait) await waitUntilPublished(() => client.call("GET", path));
 }
@@ -105,20 +82,8 @@ async function fork(id: string, flags: { count: number; timeout: number }): Prom
 }
 
 export function addSandboxCommands(program: Command): void {
-  program
-    .command("start")
-    .description("start a sandbox from a template or a snapshot, and print its ID")
-    .argument("[template]", "an ID or a name", "base")
-    .option("-d, --detach", "do not open a shell, even on a terminal")
-    .addOption(timeoutOption())
-    .addOption(
-      new Option("--on-timeout <action>", "what happens then").choices(["kill", "pause", "pause-disk"]).default("kill"),
-    )
-    .option("--auto-resume", "let traffic wake it when it is paused")
-    .option("-e, --env <KEY=VALUE>", "a variable for every command (repeatable)", collectPair)
-    .option("--metadata <KEY=VALUE>", "a label to list it by (repeatable)", collectPair)
-    .action(start);
-
+  addStartCommand(program);
+  addLogsCommand(program);
   withOutputOptions(program.command("ls"))
     .alias("list")
     .description("list sandboxes")
@@ -139,23 +104,21 @@ export function addSandboxCommands(program: Command): void {
   program
     .command("pause")
     .description("save a sandbox, and free its process and memory")
-    .argument("<id>")
+    .argument("<id...>")
     .option("--disk-only", "keep no memory, so that resuming is a boot")
     .option("--wait", WAIT_HELP)
-    .action(pause);
+    .action((ids: string[], flags: PauseFlags) => forEachArgument(ids, (id) => pause(id, flags)));
 
   program
     .command("resume")
     .description("let a paused sandbox run on")
-    .argument("<id>")
+    .argument("<id...>")
     .addOption(timeoutOption())
     .option("--disk-only", "boot from its disk, and drop its memory")
-    .action(async (id: string, flags: { timeout: number; diskOnly?: boolean }) => {
+    .action((ids: string[], flags: { timeout: number; diskOnly?: boolean }) => {
       const client = new Client();
-      await client.call("POST", `/v2${await pathOf(client, id)}/connect`, {
-        timeout: flags.timeout,
-        memory: !flags.diskOnly,
-      });
+      const request = { timeout: flags.timeout, memory: !flags.diskOnly };
+      return forEachArgument(ids, async (id) => client.call("POST", `/v2${await pathOf(client, id)}/connect`, request));
     });
 
   program

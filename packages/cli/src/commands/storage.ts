@@ -2,6 +2,7 @@ import type { Collection, ExpiryPolicy, Usage } from "@varve/runtime";
 import type { Command } from "commander";
 import { parseDuration, parseSize } from "../arguments.ts";
 import { Client } from "../client.ts";
+import { type OutputFlags, wantsJson, withOutputOptions } from "../listing.ts";
 import { formatBytes, printJson, printTable } from "../output.ts";
 
 export interface ExpiryFlags {
@@ -38,9 +39,9 @@ async function collect(flags: ExpiryFlags & { dryRun?: boolean; json?: boolean }
   console.log(`${free} ${repository}, and ${formatBytes(result.localBytes)} of local files`);
 }
 
-async function showUsage(flags: { json?: boolean }): Promise<void> {
+async function showUsage(flags: OutputFlags): Promise<void> {
   const usage = await new Client().job<Usage>("/varve/df", {});
-  if (flags.json) return printJson(usage);
+  if (wantsJson(flags)) return printJson(usage);
   const { repository, local } = usage;
   const { image, template, snapshot, paused, running, garbage } = repository.byKind;
   const row = (label: string, bytes: number, count?: number): string[] => [
@@ -72,5 +73,5 @@ export function addStorageCommands(program: Command): void {
     .option("--dry-run", "only say what would be freed")
     .option("--json", "print JSON")
     .action(collect);
-  program.command("df").description("show what takes up storage").option("--json", "print JSON").action(showUsage);
+  withOutputOptions(program.command("df")).description("show what takes up storage").action(showUsage);
 }

@@ -24,7 +24,7 @@ export function configOf({ argv: [cmd, ...args], env, cwd }: CommandLine): {
 }
 
 /** A program that cannot be run gives the exit code that a shell would. */
-export async function orShellExitCode(run: Promise<number>): Promise<number> {
+export async function orShellExitCode(run: Promise<number | undefined>): Promise<number | undefined> {
   try {
     return await run;
   } catch (error) {

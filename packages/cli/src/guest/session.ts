@@ -1,5 +1,6 @@
 import { Code, ConnectError, EnvdClient } from "@varve/e2b-api/envd-client";
-import { type Client, DEFAULT_TIMEOUT_SECONDS, type SandboxConnection, segment } from "../client.ts";
+import { DEFAULT_TIMEOUT_SECONDS } from "../arguments.ts";
+import { type Client, type SandboxConnection, segment } from "../client.ts";
 import { CliError } from "../errors.ts";
 
 const RENEW_MS = 60_000;
@@ -27,7 +28,13 @@ export async function inSandbox<Result>(
   work: (session: Session) => Promise<Result>,
 ): Promise<Result> {
   const sandboxId = sandbox.sandboxID;
-  using envd = new EnvdClient({ url: client.url, sandboxId, accessToken: sandbox.envdAccessToken, user });
+  using envd = new EnvdClient({
+    url: client.url,
+    ca: client.ca,
+    sandboxId,
+    accessToken: sandbox.envdAccessToken,
+    user,
+  });
   const renew = (): Promise<unknown> =>
     client.call("POST", `/sandboxes/${segment(sandboxId)}/refreshes`, { duration: DEFAULT_TIMEOUT_SECONDS });
   // If the sandbox is gone, the work itself says so.

@@ -17,11 +17,12 @@ export async function attachShell(
   client: Client,
   sandbox: SandboxConnection,
   options: ShellOptions = {},
-): Promise<void> {
+): Promise<"ended" | "detached"> {
   process.exitCode = await inSandbox(client, sandbox, options.user, (session) => {
     if (options.attach !== undefined) return reattachTerminal(session, options.attach);
     if (!hasTerminal()) return runWithPipes(session, { argv: LOGIN_SHELL });
     console.error(`Connected to ${session.sandboxId}. ${DETACH_KEY_NAME} detaches.`);
     return runOnTerminal(session, { argv: LOGIN_SHELL });
   });
+  return process.exitCode === undefined ? "detached" : "ended";
 }

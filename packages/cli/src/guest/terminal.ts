@@ -61,7 +61,7 @@ async function relay(remote: RemoteProcess): Promise<number | undefined> {
     data.includes(DETACH_KEY) ? left.resolve(undefined) : keys.write(data),
   );
   listen(process.stdout, "resize", () => remote.resize(localSize()).catch(() => {}));
-  for (const name of ["SIGINT", "SIGTERM", "SIGHUP"] as const) {
+  for (const name of ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"] as const) {
     listen(process, name, () => left.resolve(128 + constants.signals[name]));
   }
   const sendKeys = async (): Promise<void> => {
@@ -75,13 +75,14 @@ async function relay(remote: RemoteProcess): Promise<number | undefined> {
   return await Promise.race([exited, left.promise]);
 }
 
-async function attend({ sandboxId }: Session, remote: RemoteProcess): Promise<number> {
+/** Gives the exit code, or nothing if the user detached. */
+async function attend({ sandboxId }: Session, remote: RemoteProcess): Promise<number | undefined> {
   const exitCode = await relay(remote).catch((error) => {
     process.stderr.write("\n");
     throw error;
   });
   if (exitCode === undefined) console.error(`\nDetached. To return: varve connect ${sandboxId} --attach ${remote.pid}`);
-  return exitCode ?? 0;
+  return exitCode;
 }
 
 function requireTerminal(): void {
@@ -89,13 +90,13 @@ function requireTerminal(): void {
     throw new CliError("This needs a terminal for both input and output. Use 'varve exec' without -t.");
 }
 
-export async function runOnTerminal(session: Session, command: CommandLine): Promise<number> {
+export async function runOnTerminal(session: Session, command: CommandLine): Promise<number | undefined> {
   requireTerminal();
   const config = configOf({ ...command, env: { ...TERMINAL_ENV, ...command.env } });
   return attend(session, await RemoteProcess.start(session.envd, { process: config, pty: { size: localSize() } }));
 }
 
-export async function reattachTerminal(session: Session, pid: number): Promise<number> {
+export async function reattachTerminal(session: Session, pid: number): Promise<number | undefined> {
   requireTerminal();
   const remote = await RemoteProcess.attach(session.envd, pid);
   // A change of size makes programs draw themselves again. One that has ended meanwhile still has its output.

@@ -38,7 +38,8 @@ export class EnvdClient implements Disposable {
   constructor(address: EnvdAddress) {
     const { url, ca, sandboxId, accessToken, user } = address;
     this.#address = address;
-    this.#agent = url.protocol === "https:" ? new HttpsAgent({ keepAlive: true, ca }) : new HttpAgent({ keepAlive: true });
+    this.#agent =
+      url.protocol === "https:" ? new HttpsAgent({ keepAlive: true, ca }) : new HttpAgent({ keepAlive: true });
     this.#headers = {
       [ID_HEADERS[0]]: sandboxId,
       [PORT_HEADERS[0]]: `${ENVD_PORT}`,

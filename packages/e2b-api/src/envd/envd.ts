@@ -2,6 +2,7 @@
 import type { Guest } from "@varve/runtime";
 import { hasAccessToken, requireAccessToken, SignedUrl, userOf } from "./access.ts";
 import { download } from "./download.ts";
+import type { Entrance } from "./entrance.ts";
 import { HttpError, sandboxNotFound } from "./errors.ts";
 import { type Exchange, sendJson } from "./http.ts";
 import { splitUrl } from "./route.ts";
@@ -50,14 +51,14 @@ export function allowAnyOrigin({ request, response }: Exchange): boolean {
 }
 
 export class Envd implements Disposable {
-  readonly #sandboxes: SandboxDirectory;
+  readonly #entrance: Entrance;
   readonly #watchers: PolledWatchers;
   readonly #rpc: Rpc;
 
-  constructor(sandboxes: SandboxDirectory, logger: Logger) {
-    this.#sandboxes = sandboxes;
+  constructor(sandboxes: SandboxDirectory, entrance: Entrance, logger: Logger) {
+    this.#entrance = entrance;
     this.#watchers = new PolledWatchers(sandboxes);
-    this.#rpc = new Rpc(this.#watchers, logger);
+    this.#rpc = new Rpc(sandboxes, this.#watchers, logger);
   }
 
   async serve(exchange: Exchange, sandbox: SandboxAccess, url: string): Promise<void> {
@@ -85,7 +86,7 @@ export class Envd implements Disposable {
   /** Anyone may ask, but only who has the token wakes the sandbox. */
   async #answerHealth(exchange: Exchange, sandbox: SandboxAccess): Promise<void> {
     if (hasAccessToken(exchange.request, sandbox)) await this.#enter(exchange, sandbox);
-    else if (sandbox.state === "paused") throw sandboxNotFound(sandbox.id, true);
+    else if (sandbox.state === "paused" && !sandbox.pause?.shelved) throw sandboxNotFound(sandbox.id, true);
     exchange.response.writeHead(204, { "cache-control": "no-store" }).end();
   }
 
@@ -100,8 +101,8 @@ export class Envd implements Disposable {
     else await download(exchange, guest, user.resolvePath(path));
   }
 
-  async #enter({ signal }: Exchange, { id }: SandboxAccess): Promise<Guest> {
-    const guest = await this.#sandboxes.enter(id, { signal });
+  async #enter({ response, signal }: Exchange, { id }: SandboxAccess): Promise<Guest> {
+    const guest = await this.#entrance.enter(id, response, signal);
     await this.#watchers.rearm(id, guest);
     return guest;
   }

@@ -4,11 +4,12 @@ import type { Duplex } from "node:stream";
 import { PortProxy } from "../proxy/port-proxy.ts";
 import { openTunnel, refuseUpgrade } from "../proxy/upgrades.ts";
 import { requireAccessToken, requireTrafficToken, SignedUrl } from "./access.ts";
+import { Entrance } from "./entrance.ts";
 import { allowAnyOrigin, Envd } from "./envd.ts";
 import { HttpError, sandboxNotFound, toHttpError } from "./errors.ts";
 import { discardBody, type Exchange, errorBody, sendJson } from "./http.ts";
 import { isForSandbox, type Route, routeOf, splitUrl } from "./route.ts";
-import { type Logger, RememberedSandboxes, type SandboxAccess, type SandboxDirectory } from "./sandboxes.ts";
+import type { Logger, SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
 import { ENVD_PORT } from "./wire.ts";
 
 export type { SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
@@ -33,12 +34,12 @@ export interface DataPlane {
 }
 
 export function createDataPlane(
-  directory: SandboxDirectory,
+  sandboxes: SandboxDirectory,
   logger: Logger,
   options: DataPlaneOptions = {},
 ): DataPlane {
-  const sandboxes = new RememberedSandboxes(directory);
-  const envd = new Envd(sandboxes, logger);
+  const entrance = new Entrance(sandboxes);
+  const envd = new Envd(sandboxes, entrance, logger);
   const proxy = new PortProxy(options.isApiKey);
   const open = new Set<ServerResponse | Duplex>();
 
@@ -56,7 +57,7 @@ export function createDataPlane(
 
   const find = (request: IncomingMessage, { sandboxId, url }: Route): SandboxAccess => {
     if (!sandboxId) return new SignedUrl(request.method, splitUrl(url).query).findSigner(sandboxes);
-    const sandbox = sandboxes.find(sandboxId);
+    const sandbox = entrance.find(sandboxId);
     if (!sandbox) throw sandboxNotFound(sandboxId);
     return sandbox;
   };
@@ -71,13 +72,13 @@ export function createDataPlane(
     const { request, response, signal } = exchange;
     let sandboxId: string | undefined;
     try {
-      const route = routeOf(request, sandboxes);
+      const route = routeOf(request, entrance);
       if (route.port === ENVD_PORT && allowAnyOrigin(exchange)) return;
       const sandbox = find(request, route);
       sandboxId = sandbox.id;
       if (route.port === ENVD_PORT) return await envd.serve(exchange, sandbox, route.url);
       requireTrafficToken(request, sandbox);
-      await proxy.forward(exchange, { ...route, sandbox, guest: await sandboxes.enter(sandbox.id, { signal }) });
+      await proxy.forward(exchange, { ...route, sandbox, guest: await entrance.enter(sandbox.id, response, signal) });
     } catch (error) {
       if (signal.aborted) return;
       const refusal = explain(error, sandboxId);
@@ -94,12 +95,12 @@ export function createDataPlane(
     const signal = track(request, socket);
     let sandboxId: string | undefined;
     try {
-      const route = routeOf(request, sandboxes);
+      const route = routeOf(request, entrance);
       const sandbox = find(request, route);
       sandboxId = sandbox.id;
       if (route.port === ENVD_PORT) requireAccessToken(request, sandbox);
       else requireTrafficToken(request, sandbox);
-      const target = { ...route, sandbox, guest: await sandboxes.enter(sandbox.id, { signal }) };
+      const target = { ...route, sandbox, guest: await entrance.enter(sandbox.id, socket, signal) };
       if (route.port === ENVD_PORT) await openTunnel(request, socket, target);
       else await proxy.upgrade(request, socket, target, signal);
     } catch (error) {
@@ -108,7 +109,7 @@ export function createDataPlane(
   };
 
   return {
-    handles: (request) => isForSandbox(request, sandboxes),
+    handles: (request) => isForSandbox(request, entrance),
     handle: (request, response) => void serve({ request, response, signal: track(request, response) }),
     upgrade: (request, socket, head) => void upgrade(request, socket, head),
     close() {

@@ -1,6 +1,6 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { Code, ConnectError } from "@connectrpc/connect";
-import { type Guest, GuestError, type ProcessEvent, type ProcessReader } from "@varve/runtime";
+import { type Guest, GuestError, type ProcessEvent, type ProcessExit, type ProcessReader } from "@varve/runtime";
 import { z } from "zod";
 import { type Call, invalid, type Service, streamOf } from "./call.ts";
 import { hasCode } from "./errors.ts";
@@ -13,9 +13,11 @@ import {
   type PTY,
   Signal,
 } from "./gen/process_pb.ts";
+import type { SandboxDirectory } from "./sandboxes.ts";
 
 type EventResponse = MessageInitShape<typeof EventResponseSchema>;
 
+const LOGGED_PROGRAM_LENGTH = 100;
 const DEFAULT_TERMINAL = { columns: 80, rows: 24 };
 
 /** Stored with the process in the guest, so snapshots hold it: fields may be added, and none may change. */
@@ -84,14 +86,14 @@ function sizeOf({ size }: PTY): { columns: number; rows: number } {
 function eventsOf(
   call: Call,
   process: ProcessReader,
-  options: { ownsDeadline: boolean },
+  onExit?: (exit: ProcessExit) => void,
 ): AsyncIterable<EventResponse> {
   const of = (event: ProcessEvent): EventResponse => {
     if (event.type !== "exit") {
       const output = { case: event.type === "terminal" ? "pty" : event.type, value: event.data } as const;
       return { event: { event: { case: "data", value: { output } } } };
     }
-    if (event.timedOut && options.ownsDeadline) throw new ConnectError("The command timed out.", Code.DeadlineExceeded);
+    onExit?.(event);
     return { event: { event: { case: "end", value: endOf(event) } } };
   };
   return streamOf<ProcessEvent, EventResponse>(call, process, {
@@ -101,7 +103,7 @@ function eventsOf(
   });
 }
 
-export function createProcessService(): Service<typeof Process> {
+export function createProcessService(sandboxes: SandboxDirectory): Service<typeof Process> {
   const terminals = new Terminals();
 
   const send = async (call: Call, pid: number, message: ProcessInput | undefined): Promise<void> => {
@@ -145,13 +147,19 @@ export function createProcessService(): Service<typeof Process> {
           throw error instanceof GuestError && error.code === "ENOENT" ? invalid(error.message) : error;
         });
       terminals.note(guest, process.pid, terminal);
-      return eventsOf(call, process, { ownsDeadline: true });
+      // Arguments and variables may be secrets.
+      const fields = { source: "envd", pid: `${process.pid}`, program: cmd.slice(0, LOGGED_PROGRAM_LENGTH) };
+      sandboxes.log(call.sandboxId, { message: "A command started", fields });
+      return eventsOf(call, process, (exit) => {
+        sandboxes.log(call.sandboxId, { message: `A command ended with ${endOf(exit).status}`, fields });
+        if (exit.timedOut) throw new ConnectError("The command timed out.", Code.DeadlineExceeded);
+      });
     },
 
     async connect(request, call) {
       const { guest } = call;
       const pid = await pidOf(guest, request.process);
-      return eventsOf(call, await guest.processes.attach(pid), { ownsDeadline: false });
+      return eventsOf(call, await guest.processes.attach(pid));
     },
 
     async update({ process, pty }, call) {

@@ -1,8 +1,8 @@
 // Which sandbox and port a request is for.
 import type { IncomingMessage } from "node:http";
+import type { Entrance } from "./entrance.ts";
 import { HttpError } from "./errors.ts";
 import { headerOf } from "./http.ts";
-import type { SandboxDirectory } from "./sandboxes.ts";
 import { ENVD_PORT, ID_HEADERS, PORT_HEADERS } from "./wire.ts";
 
 const SANDBOX_HOST = /^(\d{1,5})-([a-z0-9]+)\./;
@@ -22,12 +22,12 @@ export interface Route {
 const firstOf = (request: IncomingMessage, names: readonly string[]): string | undefined =>
   names.map((name) => headerOf(request, name)).find(Boolean);
 
-function matchHost(request: IncomingMessage, sandboxes: SandboxDirectory): { port: string; id: string } | undefined {
+function matchHost(request: IncomingMessage, sandboxes: Entrance): { port: string; id: string } | undefined {
   const [, port, id] = SANDBOX_HOST.exec(request.headers.host?.toLowerCase() ?? "") ?? [];
   return id && (id.length >= SANDBOX_ID_LENGTH_MIN || sandboxes.find(id)) ? { port, id } : undefined;
 }
 
-export function isForSandbox(request: IncomingMessage, sandboxes: SandboxDirectory): boolean {
+export function isForSandbox(request: IncomingMessage, sandboxes: Entrance): boolean {
   const url = request.url ?? "";
   return (
     Boolean(firstOf(request, ID_HEADERS) || matchHost(request, sandboxes)) ||
@@ -42,7 +42,7 @@ export function parsePort(text: string | undefined, what: string): number {
   return port;
 }
 
-export function routeOf(request: IncomingMessage, sandboxes: SandboxDirectory): Route {
+export function routeOf(request: IncomingMessage, sandboxes: Entrance): Route {
   const url = request.url ?? "";
   if (!url.startsWith("/")) throw new HttpError(400, "The request's target must be a path.");
   const host = matchHost(request, sandboxes);

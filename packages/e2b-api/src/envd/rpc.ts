@@ -10,7 +10,7 @@ import { Process } from "./gen/process_pb.ts";
 import { Tree } from "./gen/tree_pb.ts";
 import { drained, type Exchange, sendJson } from "./http.ts";
 import { createProcessService } from "./process-service.ts";
-import type { Logger } from "./sandboxes.ts";
+import type { Logger, SandboxDirectory } from "./sandboxes.ts";
 import { treeService } from "./tree-service.ts";
 import type { PolledWatchers } from "./watchers.ts";
 
@@ -26,9 +26,9 @@ export class Rpc {
   readonly #handlers = new Map<string, Handler>();
   readonly #logger: Logger;
 
-  constructor(watchers: PolledWatchers, logger: Logger) {
+  constructor(sandboxes: SandboxDirectory, watchers: PolledWatchers, logger: Logger) {
     this.#logger = logger;
-    this.#add(Process, createProcessService());
+    this.#add(Process, createProcessService(sandboxes));
     this.#add(Filesystem, createFilesystemService(watchers));
     this.#add(Tree, treeService);
   }

@@ -4,6 +4,8 @@ import type { Guest } from "@varve/runtime";
 export interface SandboxAccess {
   readonly id: string;
   readonly state: "running" | "paused";
+  /** A sandbox that the node has shelved for its memory is running, as far as its owner knows. */
+  readonly pause?: { readonly shelved: boolean };
   /** Guards envd. */
   readonly accessToken?: string;
   /** Guards every other port. */
@@ -20,34 +22,8 @@ export interface SandboxDirectory {
   list(query: { readonly state?: SandboxAccess["state"]; readonly limit?: number }): Iterable<SandboxAccess>;
   /** Waits out a transition, and wakes a sandbox that wakes on traffic. Throws `SANDBOX_NOT_FOUND` or `SANDBOX_PAUSED`. */
   enter(id: string, options: { readonly signal?: AbortSignal }): Promise<Guest>;
-}
-
-/** Spares each request a read of the records: nothing in `SandboxAccess` changes while a guest is connected. */
-export class RememberedSandboxes implements SandboxDirectory {
-  readonly #directory: SandboxDirectory;
-  readonly #running = new Map<string, SandboxAccess>();
-
-  constructor(directory: SandboxDirectory) {
-    this.#directory = directory;
-  }
-
-  find(id: string): SandboxAccess | undefined {
-    return this.#running.get(id) ?? this.#directory.find(id);
-  }
-
-  list(query: Parameters<SandboxDirectory["list"]>[0]): Iterable<SandboxAccess> {
-    return this.#directory.list(query);
-  }
-
-  async enter(id: string, options: { readonly signal?: AbortSignal }): Promise<Guest> {
-    const guest = await this.#directory.enter(id, options);
-    const found = this.#running.has(id) ? undefined : this.#directory.find(id);
-    if (found?.state === "running") {
-      this.#running.set(id, found);
-      void guest.closed.then(() => this.#running.delete(id));
-    }
-    return guest;
-  }
+  use(id: string): Disposable;
+  log(id: string, entry: { readonly message: string; readonly fields: Record<string, string> }): void;
 }
 
 export interface Logger {

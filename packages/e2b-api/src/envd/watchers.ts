@@ -116,8 +116,8 @@ export class PolledWatchers implements Disposable {
   constructor(sandboxes: SandboxDirectory) {
     this.#sweeper = setInterval(() => {
       for (const [id, entry] of this.#bySandbox) {
-        const state = sandboxes.find(id)?.state;
-        if (state === "running") entry.ranAt = Date.now();
+        const { state, pause } = sandboxes.find(id) ?? {};
+        if (state === "running" || pause?.shelved) entry.ranAt = Date.now();
         if (!state || Date.now() - entry.ranAt > PAUSED_WATCHER_MS) this.#bySandbox.delete(id);
       }
     }, SWEEP_MS).unref();

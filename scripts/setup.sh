@@ -13,7 +13,7 @@ PACKAGES=(
 )
 TEST_PACKAGES=(
   busybox-static fio bindfs util-linux tmux python3 python3-venv
-  docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl
+  docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl libfaketime zsh fish
 )
 
 say() { printf 'setup: %s\n' "$*" >&2; }

@@ -152,8 +152,11 @@ export class TestServer implements AsyncDisposable {
   }
 
   async killAll(): Promise<void> {
-    const sandboxes: { sandboxID: string }[] = await this.get("/v2/sandboxes");
-    await Promise.all(sandboxes.map(({ sandboxID }) => this.request("DELETE", `/sandboxes/${sandboxID}`)));
+    for (let more = true; more; ) {
+      const page: { sandboxID: string }[] = await this.get("/v2/sandboxes");
+      await Promise.all(page.map(({ sandboxID }) => this.request("DELETE", `/sandboxes/${sandboxID}`)));
+      more = page.length === 100;
+    }
   }
 
   /** What its sandboxes and pools take from the host. */

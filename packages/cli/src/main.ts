@@ -1,5 +1,7 @@
 #!/usr/bin/env node
 import { Command } from "commander";
+import { addAuthCommands } from "./commands/auth.ts";
+import { addCompletionCommands } from "./commands/completion.ts";
 import { addDiskCommands } from "./commands/disk.ts";
 import { addExecCommands } from "./commands/exec.ts";
 import { addImageCommands } from "./commands/image.ts";
@@ -26,13 +28,16 @@ process.stdout.on("error", (error: NodeJS.ErrnoException) => {
 // Commands import their packages when they run, so that each pays only for what it uses.
 const program = new Command("varve")
   .description("Self-hosted microVM sandboxes for AI agents")
-  .enablePositionalOptions();
-addServerCommands(program);
-addSandboxCommands(program);
-addExecCommands(program);
-addSnapshotCommands(program);
+  .enablePositionalOptions()
+  .showHelpAfterError("Add --help to see what it takes.");
+addServerCommands(program.commandsGroup("Set-up:"));
+addAuthCommands(program);
+addCompletionCommands(program);
+addSandboxCommands(program.commandsGroup("Sandboxes:"));
+addExecCommands(program.commandsGroup("Inside a sandbox:"));
+addSnapshotCommands(program.commandsGroup("Templates and storage:"));
 addStorageCommands(program);
-addImageCommands(program);
+addImageCommands(program.commandsGroup("With no server:"));
 addLayerCommands(program);
 addDiskCommands(program);
 

@@ -1,34 +1,28 @@
 // The last stage of every template: boot its disk, start its program, and capture the machine.
-import { within } from "../async/settle.ts";
 import { blobsOf, type Content } from "../content.ts";
-import { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
+import type { SpawnOptions } from "../guest/spawn.ts";
 import type { Host } from "../machine/host.ts";
-import { launch } from "../machine/launch.ts";
 import { LOGIN_SHELL } from "../machine/pool.ts";
 import { saveTrace } from "../machine/traces.ts";
 import type { Details } from "../snapshots/details.ts";
 import type { Lease } from "../store/blobs.ts";
 import { startAndAwait } from "./commands.ts";
-
-/** An image's own programs run in these steps, and may never end. */
-const STEP_MS = 120_000;
+import { answered, launchForBuild } from "./machines.ts";
 
 /** What most commands start. */
 const PYTHON = ["/bin/sh", "-c", "python3 -c pass"];
 
 export interface BakeOptions {
   readonly details: Details;
+  /** For the start and ready commands. By default they run as a sandbox's do. */
+  readonly spawn?: SpawnOptions;
   readonly needsGrowing: boolean;
   /** Pins what is captured. */
   readonly lease: Lease;
   readonly signal: AbortSignal;
   /** Gets the start command's output. */
   readonly onLine?: (line: string) => void;
-}
-
-export function answered<T>(work: Promise<T>, signal: AbortSignal): Promise<T> {
-  return within(STEP_MS, work, () => new RuntimeError("VM_FAILED", "The image's guest stopped answering."), signal);
 }
 
 export async function bake(host: Host, unbooted: Content, options: BakeOptions): Promise<Content> {
@@ -41,13 +35,13 @@ export async function bake(host: Host, unbooted: Content, options: BakeOptions):
   };
 
   let captured = unbooted;
-  await using booted = await launch(host, unbooted);
+  await using booted = await launchForBuild(host, unbooted, signal);
   const guest = await step(booted.start(identity));
   if (options.needsGrowing) await step(guest.growDisk(unbooted.diskMiB * 2 ** 20));
   await step(guest.prepareTemplate());
   // What this reads into the guest's cache is then shared by all of the template's sandboxes.
   await exercise(guest);
-  await startAndAwait(guest, details, { env: details.buildEnv, signal, onLine });
+  await startAndAwait(guest, details, { ...options.spawn, signal, onLine });
   await step(guest.startReclaim());
   await booted.capture({ memory: true, wholeDisk: true, last: true }, (content) => {
     host.store.blobs.pin(lease.id, blobsOf(content));
@@ -57,7 +51,7 @@ export async function bake(host: Host, unbooted: Content, options: BakeOptions):
   await booted[Symbol.asyncDispose]();
 
   // A trial start proves that the capture restores, and shows what a start reads.
-  await using trial = await launch(host, captured);
+  await using trial = await launchForBuild(host, captured, signal);
   const restored = await step(trial.start(identity));
   const firstAnswer = await trial.touchedMemory();
   await exercise(restored);

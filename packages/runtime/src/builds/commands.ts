@@ -27,13 +27,13 @@ export interface Outcome {
 export const commandText = (command: Command): string =>
   typeof command === "string" ? command : JSON.stringify(command);
 
-export function spawnCommand(guest: Guest, command: Command, options: SpawnOptions): Promise<ProcessReader> {
+function spawnCommand(guest: Guest, command: Command, options: SpawnOptions): Promise<ProcessReader> {
   if (typeof command !== "string") return guest.processes.spawn(command, options);
   return guest.processes.spawn(["/bin/bash", "-l", "-c", command], { ...options, fallbackProgram: "/bin/sh" });
 }
 
 /** Reads to the process's exit. An abort leaves it running. */
-export async function follow(process: ProcessReader, { signal, onLine }: CommandOptions): Promise<Outcome> {
+async function follow(process: ProcessReader, { signal, onLine }: CommandOptions): Promise<Outcome> {
   using _reader = process;
   using _abort = addAbortListener(signal, () => process[Symbol.dispose]());
   const lines = new Lines(onLine);
@@ -44,8 +44,12 @@ export async function follow(process: ProcessReader, { signal, onLine }: Command
   throw signal.reason;
 }
 
+/** It ends at its exit, whatever it has left in the background. */
 export async function runCommand(guest: Guest, command: Command, options: CommandOptions): Promise<Outcome> {
-  return follow(await spawnCommand(guest, command, options), options);
+  const process = await spawnCommand(guest, command, options);
+  // It fails if the process has ended already.
+  guest.processes.signal(process.pid, 0).catch(() => {});
+  return follow(process, options);
 }
 
 export function commandFailed(what: string, { tail }: Pick<Outcome, "tail">): RuntimeError {
@@ -54,9 +58,12 @@ export function commandFailed(what: string, { tail }: Pick<Outcome, "tail">): Ru
 
 async function awaitReady(guest: Guest, command: Command, options: CommandOptions): Promise<void> {
   const endsAt = Date.now() + READY_MS_MAX;
+  let lastWords = "";
   for (let pauseMs = READY_RETRY_MS_MIN; ; pauseMs = Math.min(2 * pauseMs, READY_RETRY_MS_MAX)) {
     const outcome = await runCommand(guest, command, { ...options, onLine: undefined, timeoutMs: endsAt - Date.now() });
     if (outcome.exitCode === 0) return;
+    if (outcome.tail && !lastWords) options.onLine?.(`Not ready yet: ${outcome.tail.split("\n").at(-1)}`);
+    lastWords ||= outcome.tail;
     if (Date.now() + 2 * pauseMs >= endsAt) {
       throw commandFailed(`The ready command did not succeed within ${READY_MS_MAX / 60_000} minutes`, outcome);
     }
@@ -80,5 +87,6 @@ export async function startAndAwait(
     : setTimeout(UNCHECKED_START_MS, undefined, { signal: options.signal });
   const outcome = await Promise.race(started ? [started, ready] : [ready]);
   if (outcome?.exitCode) throw commandFailed(`The start command exited with ${outcome.exitCode}`, outcome);
-  await ready;
+  // What it has left in the background gets a moment.
+  await (outcome && !readyCommand ? setTimeout(READY_RETRY_MS_MAX, undefined, { signal: given.signal }) : ready);
 }

@@ -10,6 +10,7 @@ import type { Lease } from "../store/blobs.ts";
 const DEFAULT_MEMORY_MIB = 1024;
 const MEMORY_MIB_MIN = 128;
 const CPU_COUNT_MAX = 64;
+const DISK_MIB_MAX = 2 ** 21;
 
 export interface Shape {
   readonly cpuCount?: number;
@@ -53,6 +54,10 @@ export function checkedShape({ vmm }: Host, shape: Shape): { cpuCount: number; m
       "BAD_REQUEST",
       `A template has from ${MEMORY_MIB_MIN} MiB of memory to this host's ${hostMiB}.`,
     );
+  }
+  const { diskMiB = 1 } = shape;
+  if (!Number.isInteger(diskMiB) || diskMiB < 1 || diskMiB > DISK_MIB_MAX) {
+    throw new RuntimeError("BAD_REQUEST", "A template's disk has at most 2 TiB.");
   }
   return { cpuCount, memoryMiB };
 }

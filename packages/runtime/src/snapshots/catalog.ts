@@ -1,6 +1,8 @@
+import { LRUCache } from "lru-cache";
 import pLimit from "p-limit";
 import type { Background } from "../async/background.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
+import { BuildRecords } from "../builds/records.ts";
 import { type Content, mapBlobs } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { ID_PATTERN } from "../ids.ts";
@@ -12,13 +14,15 @@ import {
   pausedDocumentSchema,
   snapshotDocumentSchema,
 } from "../repository/documents.ts";
-import { canonicalName } from "../store/names.ts";
+import { canonicalName, splitName, TEMPLATE_ID_PATTERN, templateIdOf } from "../store/names.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";
 import type { Store } from "../store/store.ts";
 import { isBuiltIn } from "./base.ts";
 
 const CONCURRENT_READS = 16;
 const USE_MARK_MS = 60_000;
+const REMEMBERED_TEMPLATE_IDS = 10_000;
+const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 
 /** Finds snapshots and paused sandboxes, and keeps the records in step with what other servers publish and delete. */
 export class Catalog {
@@ -26,6 +30,7 @@ export class Catalog {
   readonly #background: Background;
   readonly #hostTag: string;
   readonly #markedAt = new Map<string, number>();
+  readonly #templates = new LRUCache<string, string>({ max: REMEMBERED_TEMPLATE_IDS });
   #refreshing: Promise<void> | undefined;
 
   constructor(store: Store, background: Background, hostTag: string) {
@@ -37,10 +42,27 @@ export class Catalog {
   /** Looks up an ID or a name in the records alone. */
   known(reference: string): SnapshotRecord | undefined {
     const { snapshots } = this.#store;
-    const name = canonicalName(reference) ?? "";
-    const snapshot = snapshots.get(name) ?? snapshots.get(snapshots.bindingsOf(name)[0]?.snapshotId ?? "");
+    const given = canonicalName(reference) ?? "";
+    const { template, tag } = splitName(given);
+    // An ID comes first, so that nobody can take one over by a name.
+    const name = given.replace(template, () => this.templateOf(template) ?? template);
+    const snapshot =
+      snapshots.get(given) ??
+      snapshots.get(snapshots.bindingsOf(name)[0]?.snapshotId ?? "") ??
+      this.#ofBuild(splitName(name).template, tag);
     if (isBuiltIn(snapshot) && !name.includes(":")) return this.known(`${name}:${this.#hostTag}`) ?? snapshot;
     return snapshot?.kind === "pause" ? undefined : snapshot;
+  }
+
+  /** The name that has this template ID, among the bound names and then `others`. */
+  templateOf(id: string, others: () => string[] = () => []): string | undefined {
+    if (!TEMPLATE_ID_PATTERN.test(id)) return undefined;
+    for (const names of [() => this.#store.snapshots.allNames(), others]) {
+      if (this.#templates.has(id)) break;
+      const name = names().find((name) => templateIdOf(name) === id);
+      if (name) this.#templates.set(id, splitName(name).template);
+    }
+    return this.#templates.get(id);
   }
 
   /** Asks the repository for what the records lack. */
@@ -52,6 +74,8 @@ export class Catalog {
       for (const { key } of await this.#store.repository.objects.list(keys.nameFolder(name)))
         await this.#importBinding(key);
     }
+    if (!this.known(name) && this.#store.shared && TEMPLATE_ID_PATTERN.test(splitName(name).template))
+      await this.refresh();
     return this.known(name);
   }
 
@@ -93,6 +117,18 @@ export class Catalog {
       this.#refreshing = undefined;
     });
     return this.#refreshing;
+  }
+
+  /** A build's ID serves as a tag, for as long as the build has another. */
+  #ofBuild(template: string, buildId: string): SnapshotRecord | undefined {
+    if (!UUID.test(buildId)) return undefined;
+    const { snapshots, database } = this.#store;
+    // A build that found nothing changed stands for the one that it found.
+    const found =
+      snapshots.get(new BuildRecords(database).get(buildId)?.snapshotId ?? "") ?? snapshots.ofBuild(buildId);
+    return found && snapshots.namesOf(found.id).some((name) => splitName(name).template === template)
+      ? found
+      : undefined;
   }
 
   async #refresh(): Promise<void> {

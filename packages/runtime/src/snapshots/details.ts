@@ -17,6 +17,8 @@ export const detailsSchema = z.object({
   readyCommand: commandSchema.optional(),
   /** Variables that its build and its start command had, and its sandboxes do not. */
   buildEnv: textMapSchema.optional(),
+  /** Whether it has the user and the tools that E2B gives every template. */
+  provisioned: z.boolean().optional(),
 });
 
 export type Details = z.infer<typeof detailsSchema>;

@@ -44,19 +44,16 @@ export class ImageLayers implements LayerStore {
     if (location.type === "file") return this.#upload({ digest, size, path: location.path });
     if (location.type !== "registry") throw new Error(`An image's layer cannot come from ${location.type}.`);
     const { registry, repository, access } = location;
-    return this.#import({ digest, size, origin: { registry, repository, plainHttp: access?.plainHttp } });
+    return importLayer(
+      this.#store,
+      { digest, size, origin: { registry, repository, plainHttp: access?.plainHttp } },
+      this.#lease,
+    );
   }
 
   async #reuse(key: string): Promise<string | undefined> {
-    const { repository, transfers } = this.#store;
-    const entry = await repository.read(key, imageDocumentSchema);
-    if (!entry) return undefined;
-    const id = this.#import(entry.layer);
-    const blobKey = keys.blob(entry.layer.digest);
-    // Someone may have deleted a damaged blob in order to have it made again.
-    return (await transfers.hold([id], blobKey, this.#signal)) && (await repository.objects.has(blobKey))
-      ? id
-      : undefined;
+    const entry = await this.#store.repository.read(key, imageDocumentSchema);
+    return entry && heldLayer(this.#store, entry.layer, this.#lease, this.#signal);
   }
 
   async #convert(produce: (directory: string) => Promise<LayerFile>): Promise<string> {
@@ -69,13 +66,25 @@ export class ImageLayers implements LayerStore {
     await this.#store.transfers.upload(id, file, this.#signal);
     return id;
   }
+}
 
-  #import(layer: PublishedBlob): string {
-    const { database, blobs } = this.#store;
-    return database.transaction(() => {
-      const id = blobs.import(layer, "disk");
-      blobs.pin(this.#lease.id, [id]);
-      return id;
-    });
-  }
+function importLayer({ database, blobs }: Store, layer: PublishedBlob, lease: Lease): string {
+  return database.transaction(() => {
+    const id = blobs.import(layer, "disk");
+    blobs.pin(lease.id, [id]);
+    return id;
+  });
+}
+
+/** Pins and holds a layer that a cache's entry names, and gives its blob unless the repository has lost it. */
+export async function heldLayer(
+  store: Store,
+  layer: PublishedBlob,
+  lease: Lease,
+  signal: AbortSignal,
+): Promise<string | undefined> {
+  const id = importLayer(store, layer, lease);
+  const key = keys.blob(layer.digest);
+  // Someone may have deleted a damaged blob in order to have it made again.
+  return (await store.transfers.hold([id], key, signal)) && (await store.repository.objects.has(key)) ? id : undefined;
 }

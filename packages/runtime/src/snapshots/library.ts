@@ -51,6 +51,11 @@ export class Library {
     return this.#parts.templates.offers(name);
   }
 
+  /** Like `get`, but it makes a built-in template. If that takes long it fails with `UNAVAILABLE`, and goes on. */
+  async prepare(reference: string): Promise<SnapshotInfo> {
+    return this.#describe(await this.#parts.templates.obtain(reference));
+  }
+
   /** Newest first. */
   async list(query: LibraryQuery): Promise<SnapshotInfo[]> {
     const { host, catalog } = this.#parts;

@@ -3,6 +3,7 @@ import { availableParallelism } from "node:os";
 import type { ImageProgress } from "@varve/oci-lazy";
 import pLimit from "p-limit";
 import { KeyedQueue } from "../async/keyed-queue.ts";
+import { within } from "../async/settle.ts";
 import { bake } from "../builds/bake.ts";
 import {
   type ImageAccess,
@@ -12,6 +13,7 @@ import {
   type Shape,
 } from "../builds/image-content.ts";
 import type { Content } from "../content.ts";
+import { RuntimeError } from "../errors.ts";
 import { BASE_IMAGE_VERSION, ensureBaseImage } from "../host/base-image.ts";
 import type { CacheOptions } from "../host/cache.ts";
 import { newId } from "../ids.ts";
@@ -24,6 +26,8 @@ import { BASE_TEMPLATE, BUILT_IN_RECIPE, hostTag, isBuiltIn } from "./base.ts";
 import { type Catalog, snapshotNotFound } from "./catalog.ts";
 import { DEFAULT_TEAM, type Details } from "./details.ts";
 import type { Publisher } from "./publisher.ts";
+
+const BUILT_IN_WAIT_MS = 45_000;
 
 type Commands = Pick<Details, "startCommand" | "readyCommand">;
 
@@ -69,6 +73,7 @@ export class Templates {
   readonly #names = new KeyedQueue();
   readonly #pulls = pLimit(availableParallelism());
   readonly #builtIns = new Map([[BASE.name, BASE]]);
+  readonly #making = new Map<string, Promise<SnapshotRecord>>();
   /** The IDs of the built-in templates that were found to be current. */
   readonly #current = new Set<string>();
 
@@ -85,14 +90,21 @@ export class Templates {
     return this.#builtIns.has(canonicalName(reference) ?? "");
   }
 
-  /** Finds a template or snapshot, and makes a built-in one that is missing or outdated. */
-  async obtain(reference: string): Promise<SnapshotRecord> {
+  /**
+   * Finds a template or snapshot, and makes a built-in one that is missing or outdated. Unless the caller is `patient`,
+   * it gives up before an SDK would, and the making goes on.
+   */
+  async obtain(reference: string, { patient = false } = {}): Promise<SnapshotRecord> {
     const { catalog } = this.#parts;
     const builtIn = this.#builtIns.get(canonicalName(reference) ?? "");
     const found = catalog.known(reference) ?? (await catalog.find(reference));
     if (found && (!builtIn || !isBuiltIn(found) || this.#current.has(found.id))) return found;
-    if (builtIn) return this.#ensure(builtIn);
-    throw snapshotNotFound(reference);
+    if (!builtIn) throw snapshotNotFound(reference);
+    const making =
+      this.#making.get(builtIn.name) ?? this.#ensure(builtIn).finally(() => this.#making.delete(builtIn.name));
+    this.#making.set(builtIn.name, making);
+    const message = `The template "${builtIn.name}" is being built, which happens once and takes some minutes. Try again later, or wait for it with 'varve prepare ${builtIn.name}'.`;
+    return patient ? making : within(BUILT_IN_WAIT_MS, making, () => new RuntimeError("UNAVAILABLE", message));
   }
 
   ensureBase(): Promise<SnapshotRecord> {

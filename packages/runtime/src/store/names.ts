@@ -1,4 +1,7 @@
+import { createHash } from "node:crypto";
 import { RuntimeError } from "../errors.ts";
+
+export const DEFAULT_TAG = "default";
 
 const NAME_CHARACTERS_MAX = 200;
 const NAME_PATTERN = /^(?:[a-z0-9_][a-z0-9_-]*\/)?[a-z0-9_][a-z0-9_-]*(?::[a-z0-9_][a-z0-9_.-]*)?$/;
@@ -17,3 +20,18 @@ export function checkedName(text: string): string {
     `A name is [namespace/]name[:tag], of at most ${NAME_CHARACTERS_MAX} letters, digits, "-" and "_". A tag may also have dots.`,
   );
 }
+
+/** `name` is canonical. */
+export function splitName(name: string): { template: string; tag: string } {
+  const [template, tag = DEFAULT_TAG] = name.split(":");
+  return { template, tag };
+}
+
+export const taggedName = (template: string, tag: string): string => checkedName(`${template}:${tag}`);
+
+/** The ID that a template keeps through all its builds and tags, and has on every server. */
+export function templateIdOf(name: string): string {
+  return `t${createHash("sha256").update(splitName(name).template).digest("hex").slice(0, 19)}`;
+}
+
+export const TEMPLATE_ID_PATTERN = /^t[0-9a-f]{19}$/;

@@ -99,6 +99,16 @@ export class Snapshots {
     return this.#select("where sandbox_id = ? and +kind = 'pause' order by rowid desc", sandboxId);
   }
 
+  /** A team's published templates, newest first. */
+  withRecipe(team: string, recipe: string): SnapshotRecord[] {
+    const clause = "where recipe = ? and team = ? and durability = 'published' order by created_at desc";
+    return this.#select(clause, recipe, team);
+  }
+
+  ofBuild(buildId: string): SnapshotRecord | undefined {
+    return this.#select("where details ->> 'buildId' = ?", buildId)[0];
+  }
+
   unpublished(): SnapshotRecord[] {
     return this.#select(
       "where durability != 'published' or id in (select snapshot_id from bindings where not published) order by rowid",
@@ -182,6 +192,17 @@ export class Snapshots {
 
   publishedBindings(): BindingRecord[] {
     return this.#database.all(`${BINDING} where published`);
+  }
+
+  allNames(): string[] {
+    return this.#database.all<Binding>("select distinct name from bindings").map(({ name }) => name);
+  }
+
+  /** A name, with each tag that it has. */
+  namesUnder(template: string): string[] {
+    const sql =
+      "select distinct name from bindings where name = ?1 or (name > ?1 || ':' and name < ?1 || ';') order by name";
+    return this.#database.all<Binding>(sql, template).map(({ name }) => name);
   }
 
   namesOf(snapshotId: string): string[] {

@@ -1,0 +1,81 @@
+import type { Database } from "../store/database.ts";
+import type { Shape } from "./image-content.ts";
+import type { BuildLogEntry } from "./log.ts";
+
+const KEPT_MS = 7 * 24 * 3600_000;
+const KEPT_BUILDS = 50_000;
+const KEPT_LOGS = 1000;
+
+export interface BuildInfo extends Shape {
+  /** A UUID. */
+  readonly id: string;
+  readonly team: string;
+  /** The template's stored name, without a tag. */
+  readonly template: string;
+  readonly tags: readonly string[];
+  /** It waits until it is given its steps. */
+  readonly status: "waiting" | "building" | "ready" | "error";
+  readonly createdAt: number;
+  readonly finishedAt?: number;
+  /** What it made, or found to be current. */
+  readonly snapshotId?: string;
+  readonly failure?: { readonly message: string; readonly step?: string };
+}
+
+/** This server's recent builds. */
+export class BuildRecords {
+  readonly #database: Database;
+
+  constructor(database: Database) {
+    this.#database = database;
+  }
+
+  get(id: string): BuildInfo | undefined {
+    return this.#select("where id = ?", id)[0];
+  }
+
+  /** Newest first. */
+  of(template: string, limit: number): BuildInfo[] {
+    return this.#select("where template = ? order by created_at desc, rowid desc limit ?", template, limit);
+  }
+
+  templates(): string[] {
+    return this.#database.all<BuildInfo>("select distinct template from builds").map((row) => row.template);
+  }
+
+  building(): BuildInfo[] {
+    return this.#select("where status = 'building'");
+  }
+
+  log(id: string): BuildLogEntry[] {
+    return JSON.parse(this.#database.get<{ log: string }>("select log from builds where id = ?", id)?.log ?? "[]");
+  }
+
+  insert(build: BuildInfo): void {
+    const { id, template, status, createdAt } = build;
+    const sql = "insert into builds (id, template, status, created_at, body) values (?, ?, ?, ?, ?)";
+    this.#database.run(sql, id, template, status, createdAt, JSON.stringify(build));
+  }
+
+  /** Does nothing if the record was deleted. */
+  update(build: BuildInfo, log: readonly BuildLogEntry[] = []): void {
+    const sql = "update builds set status = ?, body = ?, log = ? where id = ?";
+    this.#database.run(sql, build.status, JSON.stringify(build), JSON.stringify(log), build.id);
+  }
+
+  deleteAll(template: string): void {
+    this.#database.run("delete from builds where template = ?", template);
+  }
+
+  prune(): void {
+    const beyond = "coalesce((select created_at from builds order by created_at desc limit 1 offset ?), 0)";
+    const sql = `delete from builds where status != 'building' and created_at <= max(?, ${beyond})`;
+    this.#database.run(sql, Date.now() - KEPT_MS, KEPT_BUILDS);
+    this.#database.run(`update builds set log = null where log is not null and created_at <= ${beyond}`, KEPT_LOGS);
+  }
+
+  #select(clause: string, ...values: (string | number)[]): BuildInfo[] {
+    const rows = this.#database.all<{ body: string }>(`select body from builds ${clause}`, ...values);
+    return rows.map((row) => JSON.parse(row.body));
+  }
+}

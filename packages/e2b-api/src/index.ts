@@ -1,1 +1,2 @@
+export { httpExtension } from "./extension.ts";
 export { ApiServer, type ServeOptions } from "./server.ts";

@@ -1,12 +1,16 @@
-import { createHash, timingSafeEqual } from "node:crypto";
 import { once } from "node:events";
-import { createServer, type IncomingMessage, type Server, type ServerResponse } from "node:http";
+import { createServer, type IncomingMessage, type Server, type ServerOptions, type ServerResponse } from "node:http";
+import { createServer as createTlsServer } from "node:https";
 import type { AddressInfo } from "node:net";
+import { join } from "node:path";
 import type { Duplex } from "node:stream";
 import type { Runtime } from "@varve/runtime";
 import type { Logger } from "pino";
 import { createControlPlane } from "./control/control-plane.ts";
 import { createDataPlane } from "./envd/index.ts";
+import { FileKeyStore } from "./keys/file-store.ts";
+import { Keyring } from "./keys/keyring.ts";
+import { Certificate, type TlsFiles } from "./tls.ts";
 
 /** Longer than SDKs keep an idle connection, so that the server never closes one that is being reused. */
 const KEEP_ALIVE_MS = 640_000;
@@ -14,8 +18,20 @@ const HEADERS_MS = 60_000;
 /** Thousands of clients may connect in the same instant. */
 const BACKLOG = 8192;
 
+const HTTP_OPTIONS: ServerOptions = {
+  keepAliveTimeout: KEEP_ALIVE_MS,
+  headersTimeout: HEADERS_MS,
+  // An upload or a command's input may take any time.
+  requestTimeout: 0,
+  keepAlive: true,
+  maxHeaderSize: 64 << 10,
+  // Java's client and `curl --http2` offer HTTP/2 with an ordinary request, and go on without it.
+  shouldUpgradeCallback: (request) => request.headers.upgrade?.toLowerCase() !== "h2c",
+};
+
 export interface ServeOptions {
   readonly runtime: Runtime;
+  /** The server's own, which is an admin key. */
   readonly apiKey: string;
   readonly logger: Logger;
   /** By default `localhost` and the server's port. */
@@ -26,8 +42,6 @@ interface Handlers {
   request(request: IncomingMessage, response: ServerResponse): void;
   upgrade(request: IncomingMessage, socket: Duplex, head: Buffer): void;
 }
-
-const digestOf = (key: string): Buffer => createHash("sha256").update(key).digest();
 
 function listenError(cause: NodeJS.ErrnoException, host: string, port: number): Error {
   const message =
@@ -42,9 +56,17 @@ export class ApiServer implements AsyncDisposable {
   readonly #http: Server;
   readonly #resources = new AsyncDisposableStack();
   readonly #ready = Promise.withResolvers<Handlers>();
+  readonly #certificate: Certificate | undefined;
+  /** Node's own list lacks those that are upgraded, or in their TLS handshake. */
+  readonly #sockets = new Set<Duplex>();
 
-  private constructor(http: Server) {
+  private constructor(certificate: Certificate | undefined) {
+    const http = certificate ? certificate.secure(createTlsServer(HTTP_OPTIONS)) : createServer(HTTP_OPTIONS);
     this.#http = http;
+    this.#certificate = certificate;
+    http.on("connection", (socket: Duplex) => {
+      this.#sockets.add(socket.once("close", () => this.#sockets.delete(socket)));
+    });
     const { promise } = this.#ready;
     http.on("request", (request, response) => void promise.then((handlers) => handlers.request(request, response)));
     http.on("upgrade", (request, socket, head) => {
@@ -54,30 +76,30 @@ export class ApiServer implements AsyncDisposable {
   }
 
   /** Takes the port before anything slow is started. Requests wait until `serve`. */
-  static async listen(host: string, port: number): Promise<ApiServer> {
-    // An upload or a command's input may take any time.
-    const http = createServer({
-      keepAliveTimeout: KEEP_ALIVE_MS,
-      headersTimeout: HEADERS_MS,
-      requestTimeout: 0,
-      keepAlive: true,
-    });
+  static async listen(host: string, port: number, tls?: TlsFiles): Promise<ApiServer> {
+    const server = new ApiServer(tls && (await Certificate.read(tls)));
     try {
-      await once(http.listen({ host, port, backlog: BACKLOG }), "listening");
+      await once(server.#http.listen({ host, port, backlog: BACKLOG }), "listening");
     } catch (error) {
       throw listenError(error as NodeJS.ErrnoException, host, port);
     }
-    return new ApiServer(http);
+    return server;
   }
 
   get port(): number {
     return (this.#http.address() as AddressInfo).port;
   }
 
-  async serve({ runtime, apiKey, logger, domain = `localhost:${this.port}` }: ServeOptions): Promise<void> {
-    const keyDigest = digestOf(apiKey);
-    const isApiKey = (text: string): boolean => timingSafeEqual(digestOf(text), keyDigest);
-    const control = await createControlPlane({ runtime, isApiKey, domain, logger });
+  async serve(options: ServeOptions): Promise<void> {
+    const { runtime, logger, domain = `localhost:${this.port}` } = options;
+    // Such as a lack of descriptors in `accept`, which passes.
+    this.#http.on("error", (error) => logger.error(error, "The server could not take a connection"));
+    this.#resources.use(this.#certificate?.follow(domain, logger));
+    const keys = await FileKeyStore.open(join(runtime.node().dataDirectory, "keys.json"));
+    runtime.sandboxes.limitTeams((team) => keys.quotas.get(team));
+    const keyring = new Keyring(keys, options.apiKey);
+    const isApiKey = (text: string): boolean => keyring.callerOf(text) !== undefined;
+    const control = await createControlPlane({ runtime, domain }, keyring, logger);
     this.#resources.defer(() => control.close());
     const data = createDataPlane(runtime.sandboxes, logger, { isApiKey });
     this.#resources.defer(() => data.close());
@@ -96,7 +118,7 @@ export class ApiServer implements AsyncDisposable {
   /** Cuts every connection. */
   async [Symbol.asyncDispose](): Promise<void> {
     this.#http.close();
-    this.#http.closeAllConnections();
+    for (const socket of this.#sockets) socket.destroy();
     await this.#resources.disposeAsync();
   }
 }

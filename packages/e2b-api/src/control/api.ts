@@ -3,6 +3,7 @@ import type { Runtime } from "@varve/runtime";
 import type {
   FastifyBaseLogger,
   FastifyInstance,
+  FastifyReply,
   RawReplyDefaultExpression,
   RawRequestDefaultExpression,
   RawServerDefault,
@@ -10,6 +11,7 @@ import type {
 import type { ZodTypeProvider } from "fastify-type-provider-zod";
 import { z } from "zod";
 import type { Caller } from "../keys/caller.ts";
+import { HttpError } from "./errors.ts";
 
 /**
  * Who may call a route: any key (the default), an admin key, or anybody. A `token` route takes no key, and itself
@@ -56,4 +58,15 @@ export function addStreamingRoutes(api: Api, add: (api: Api) => void): void {
     });
     add(scope.withTypeProvider<ZodTypeProvider>());
   });
+}
+
+/** Aborts if the client goes away before it has its answer. */
+export function whenClientLeaves({ raw: response }: FastifyReply): AbortSignal {
+  const gone = new AbortController();
+  const abort = (): void => {
+    if (!response.writableFinished) gone.abort(new HttpError(499, "The client went away."));
+  };
+  if (response.closed) abort();
+  else response.once("close", abort);
+  return gone.signal;
 }

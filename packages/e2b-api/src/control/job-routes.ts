@@ -1,16 +1,24 @@
 import { once } from "node:events";
-import type { Runtime } from "@varve/runtime";
-import type { FastifyInstance } from "fastify";
+import type { FastifyReply } from "fastify";
 import { z } from "zod";
-import { errorBody } from "./errors.ts";
-import { reference } from "./requests.ts";
+import { qualifyName, teamOfName, usableTemplate } from "../keys/names.ts";
+import { type Api, type RouteContext, whenClientLeaves } from "./api.ts";
+import { errorBody, errorSchema } from "./errors.ts";
+import { imageSource, reference, shapeFields, shapeOf } from "./requests.ts";
 import { snapshotView } from "./views.ts";
 
 const HEARTBEAT_MS = 15_000;
 const PROGRESS_MS = 100;
 
-const image = z.string().min(1).max(4096);
-const positive = z.int().positive();
+const lineSchema = z
+  .object({
+    progress: z.looseObject({ label: z.string() }),
+    item: z.unknown(),
+    result: z.unknown(),
+    error: errorSchema,
+  })
+  .partial();
+const response = { 200: { content: { "application/x-ndjson": { schema: lineSchema } } } };
 
 interface Job {
   /** Aborts when the client has gone. */
@@ -21,66 +29,83 @@ interface Job {
 }
 
 /** Work that may take minutes answers at once, with a line of JSON for each step and a last one with the outcome. */
-function addJob<Input>(
-  app: FastifyInstance,
-  path: string,
-  schema: z.ZodType<Input>,
-  run: (input: Input, job: Job) => Promise<unknown>,
-): void {
-  app.post(path, async (request, reply) => {
-    const input = schema.parse(request.body ?? {});
-    const response = reply.hijack().raw.writeHead(200, { "content-type": "application/x-ndjson" });
-    response.flushHeaders();
-    const gone = new AbortController();
-    response.once("close", () => gone.abort());
-    const send = (line: object): boolean => response.write(`${JSON.stringify(line)}\n`);
-    using _heartbeat = setInterval(() => send({}), HEARTBEAT_MS);
-    let last = { label: "", at: 0 };
-    const progress: Job["progress"] = (step) => {
-      if (step.label === last.label && (Date.now() - last.at < PROGRESS_MS || response.writableNeedDrain)) return;
-      last = { label: step.label, at: Date.now() };
-      send({ progress: step });
-    };
-    const item: Job["item"] = async (item) => {
-      if (!send({ item })) await once(response, "drain", { signal: gone.signal });
-    };
-    try {
-      send({ result: await run(input, { signal: gone.signal, progress, item }) });
-    } catch (error) {
-      if (!gone.signal.aborted) send({ error: errorBody(error, request.log) });
-    }
-    response.end();
-  });
+async function runJob(reply: FastifyReply, run: (job: Job) => Promise<unknown>): Promise<void> {
+  const signal = whenClientLeaves(reply);
+  const stream = reply.hijack().raw.writeHead(200, { "content-type": "application/x-ndjson" });
+  stream.flushHeaders();
+  const send = (line: z.infer<typeof lineSchema>): boolean => stream.write(`${JSON.stringify(line)}\n`);
+  using _heartbeat = setInterval(() => send({}), HEARTBEAT_MS);
+  let last = { label: "", at: 0 };
+  const progress: Job["progress"] = (step) => {
+    if (step.label === last.label && (Date.now() - last.at < PROGRESS_MS || stream.writableNeedDrain)) return;
+    last = { label: step.label, at: Date.now() };
+    send({ progress: step });
+  };
+  const item: Job["item"] = async (item) => {
+    if (!send({ item })) await once(stream, "drain", { signal });
+  };
+  try {
+    send({ result: await run({ signal, progress, item }) });
+  } catch (error) {
+    if (!signal.aborted) send({ error: errorBody(error, reply.log) });
+  }
+  stream.end();
 }
 
 /** Varve's own routes, for what E2B has none. */
-export function addJobRoutes(app: FastifyInstance, runtime: Runtime): void {
+export function addJobRoutes(api: Api, { runtime }: RouteContext): void {
   const { snapshots } = runtime;
-  const pullSchema = z.object({
-    image,
-    name: reference,
-    cpuCount: positive.optional(),
-    memoryMB: positive.optional(),
-    diskSizeMB: positive.max(2 ** 21).optional(),
-  });
-  addJob(app, "/varve/pull", pullSchema, async ({ image: source, name, cpuCount, memoryMB, diskSizeMB }, job) => {
-    const shape = { cpuCount, memoryMiB: memoryMB, diskMiB: diskSizeMB };
-    return snapshotView(await snapshots.pull({ source, name, ...shape, signal: job.signal, onProgress: job.progress }));
-  });
+  const config = { access: "admin" } as const;
 
-  addJob(app, "/varve/export", z.object({ snapshot: reference, destination: image }), async (input, { signal }) => ({
-    digest: await snapshots.export(input.snapshot, input.destination, signal),
-  }));
-
-  addJob(app, "/varve/diff", z.object({ from: reference, to: reference }), async ({ from, to }, job) => {
-    for await (const change of snapshots.diff(from, to, job.signal)) await job.item(change);
-    return {};
-  });
-
-  const expiry = z.object({ unusedForMs: z.int().min(0).optional(), totalBytes: z.int().min(0).optional() });
-  addJob(app, "/varve/gc", z.object({ dryRun: z.boolean().optional(), expiry: expiry.optional() }), (input) =>
-    runtime.collect(input),
+  const pullSchema = z.object({ image: imageSource, name: reference, ...shapeFields });
+  api.post(
+    "/varve/pull",
+    { schema: { summary: "Make a template of an image", body: pullSchema, response } },
+    async ({ body, caller }, reply) => {
+      const team = teamOfName(caller, body.name);
+      const request = { source: body.image, name: qualifyName(team, body.name), team, ...shapeOf(body) };
+      await runJob(reply, async ({ signal, progress: onProgress }) =>
+        snapshotView(await snapshots.pull({ ...request, anonymous: !caller.admin, signal, onProgress })),
+      );
+    },
   );
 
-  addJob(app, "/varve/df", z.object({}), () => runtime.usage());
+  const exportSchema = z.object({ snapshot: reference, destination: imageSource });
+  api.post(
+    "/varve/export",
+    { schema: { summary: "Publish a snapshot's disk as an image", body: exportSchema, response } },
+    async ({ body, caller }, reply) => {
+      const { id } = await usableTemplate(snapshots, caller, body.snapshot);
+      await runJob(reply, async ({ signal }) => ({
+        digest: await snapshots.export(id, body.destination, signal, { anonymous: !caller.admin }),
+      }));
+    },
+  );
+
+  const diffSchema = z.object({ from: reference, to: reference });
+  api.post(
+    "/varve/diff",
+    { schema: { summary: "List the files that differ between two snapshots", body: diffSchema, response } },
+    async ({ body, caller }, reply) => {
+      const from = await usableTemplate(snapshots, caller, body.from);
+      const to = await usableTemplate(snapshots, caller, body.to);
+      await runJob(reply, async ({ signal, item }) => {
+        for await (const change of snapshots.diff(from.id, to.id, signal)) await item(change);
+        return {};
+      });
+    },
+  );
+
+  const expiry = z.strictObject({ unusedForMs: z.int().min(0).optional(), totalBytes: z.int().min(0).optional() });
+  // Strict, or a misspelt dry run would delete.
+  const collectSchema = z.strictObject({ dryRun: z.boolean().optional(), expiry: expiry.optional() });
+  api.post(
+    "/varve/gc",
+    { config, schema: { summary: "Free what nothing refers to", body: collectSchema, response } },
+    ({ body }, reply) => runJob(reply, () => runtime.collect(body)),
+  );
+
+  api.post("/varve/df", { config, schema: { summary: "Measure the storage", response } }, (_request, reply) =>
+    runJob(reply, () => runtime.usage()),
+  );
 }

@@ -23,6 +23,7 @@ export async function useSchemas(api: Api): Promise<void> {
   api.setSerializerCompiler(() => (data) => JSON.stringify(data));
 
   await api.register(swagger, {
+    exposeHeadRoutes: true,
     openapi: {
       openapi: "3.1.0",
       info: { title: "Varve", version: "1" },
@@ -37,6 +38,8 @@ export async function useSchemas(api: Api): Promise<void> {
     transform: (entry) => {
       const schema: FastifySchema = {
         ...entry.schema,
+        // The tests of keys and of bad input find the routes here.
+        hide: false,
         security: SECURITY[entry.route.config?.access ?? "team"],
         response: { ...(entry.schema?.response ?? {}), default: errorSchema },
       };

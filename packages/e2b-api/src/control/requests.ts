@@ -1,83 +1,69 @@
-// What the control plane accepts. Python's SDK sends null for what it leaves out.
-import type { CreateRequest } from "@varve/runtime";
+// Fields that several routes accept. Python's SDK sends null for what it leaves out.
 import { z } from "zod";
-import { HttpError } from "./errors.ts";
 
 const TIMEOUT_SECONDS_MAX = 2 ** 31 - 1;
-const PAIRS_MAX = 1024;
 const PAGE_MAX = 100;
+const FILTER_PAIRS_MAX = 64;
+const PARAMS_BYTES_MAX = 65_536;
+const PARAMS_DEPTH_MAX = 32;
 
 export const seconds = z.int().min(0).max(TIMEOUT_SECONDS_MAX);
 export const reference = z.string().min(1).max(256);
-export const idParameter = z.object({ id: z.string() });
+export const sandboxParameter = z.object({ sandboxID: z.string() });
+/** In a query. */
+export const wholeNumber = z.coerce.number().int().min(0);
 
-function pairs(key: z.ZodString, value: z.ZodString): z.ZodType<Record<string, string>> {
-  return z
-    .record(key, value)
-    .refine((map) => Object.keys(map).length <= PAIRS_MAX, `may have at most ${PAIRS_MAX} entries`);
+export const imageSource = z
+  .string()
+  .max(4096)
+  .regex(/^[^\p{Cc}]+$/u, "name an image, with no control characters");
+
+export const shapeFields = {
+  cpuCount: z.int().min(1).max(1024).nullish(),
+  memoryMB: z
+    .int()
+    .min(128)
+    .max(2 ** 24)
+    .nullish(),
+  diskSizeMB: z
+    .int()
+    .min(0)
+    .max(2 ** 21)
+    .nullish(),
+};
+
+/** A disk size of 0 asks for the default. */
+export function shapeOf({ cpuCount, memoryMB, diskSizeMB }: z.infer<z.ZodObject<typeof shapeFields>>) {
+  return { cpuCount: cpuCount ?? undefined, memoryMiB: memoryMB ?? undefined, diskMiB: diskSizeMB || undefined };
 }
 
-/** Linux refuses to start a program with a variable longer than 128 KiB. */
-const environment = pairs(
-  z
-    .string()
-    .max(1024)
-    .regex(/^[^=\0]+$/),
-  z
-    .string()
-    .regex(/^[^\0]*$/, "may not hold a NUL")
-    .refine((text) => Buffer.byteLength(text) <= 120_000, "may have at most 120,000 bytes"),
-);
+const isShallow = (value: unknown, levels: number): boolean =>
+  typeof value !== "object" ||
+  value === null ||
+  (levels > 0 && Object.values(value).every((inner) => isShallow(inner, levels - 1)));
 
-const isEmpty = (value: unknown): boolean =>
-  value == null || (typeof value === "object" && Object.keys(value).length === 0);
-const unsupported = z.unknown().refine(isEmpty, "this server does not support it yet. Leave it out.").optional();
+export const extensionParams = z
+  .record(z.string(), z.unknown())
+  .refine(
+    (params) => isShallow(params, PARAMS_DEPTH_MAX) && Buffer.byteLength(JSON.stringify(params)) <= PARAMS_BYTES_MAX,
+    `may have at most ${PARAMS_BYTES_MAX} bytes, nested ${PARAMS_DEPTH_MAX} deep`,
+  );
 
-const createSchema = z.object({
-  templateID: reference,
-  timeout: seconds.nullish(),
-  metadata: pairs(z.string().max(1024), z.string().max(65_536)).nullish(),
-  envVars: environment.nullish(),
-  secure: z.boolean().nullish(),
-  autoPause: z.boolean().nullish(),
-  autoPauseMemory: z.boolean().nullish(),
-  autoResume: z.object({ enabled: z.boolean() }).nullish(),
-  // Guests have no network, so whatever a request would deny is denied.
-  allow_internet_access: z.boolean().nullish(),
-  network: z
-    .object({
-      allowPublicTraffic: z.boolean().nullish(),
-      denyOut: z.array(z.string()).nullish(),
-      allowOut: unsupported,
-      dnsServers: unsupported,
-      rules: unsupported,
-      egressProxy: unsupported,
-      maskRequestHost: unsupported,
-      httpsPorts: unsupported,
-    })
-    .nullish(),
-  volumeMounts: unsupported,
-  mcp: z.null("this server does not support it yet. Leave it out.").optional(),
-  iam: unsupported,
-});
+export const NOT_SUPPORTED = "this server does not support it. Leave it out.";
 
-export function parseCreate(body: unknown, defaults: { timeout: number; alwaysSecure: boolean }): CreateRequest {
-  const request = createSchema.parse(body);
-  const diskOnly = request.autoPauseMemory === false;
-  const wakeOnTraffic = request.autoResume?.enabled ?? false;
-  if (diskOnly && (!request.autoPause || wakeOnTraffic)) {
-    throw new HttpError(400, "autoPauseMemory: false needs autoPause, and cannot go with autoResume.");
-  }
-  return {
-    template: request.templateID,
-    timeoutMs: 1000 * (request.timeout ?? defaults.timeout),
-    metadata: request.metadata ?? {},
-    env: request.envVars ?? {},
-    secure: defaults.alwaysSecure || request.secure === true,
-    privateTraffic: request.network?.allowPublicTraffic === false,
-    onTimeout: request.autoPause ? (diskOnly ? "pause-disk" : "pause") : "kill",
-    wakeOnTraffic,
-  };
+/** SDKs send an empty value for what their user left out. */
+export const unsupported = z
+  .unknown()
+  .refine((value) => value == null || (typeof value === "object" && Object.keys(value).length === 0), NOT_SUPPORTED)
+  .optional()
+  .describe("Refused unless empty");
+
+/** Takes `a,b` and a repeated parameter alike. */
+export function commaList<Item extends z.ZodType<unknown, string>>(item: Item, max: number) {
+  return z
+    .union([z.string(), z.array(z.string())])
+    .transform((value) => String(value).split(",").filter(Boolean))
+    .pipe(z.array(item).max(max) as z.ZodType<z.output<Item>[], string[]>);
 }
 
 /** A token is the time and the ID of the last item of the page before. */
@@ -93,23 +79,28 @@ export const pageFields = {
 export const pageToken = (time: number, id: string): string => `${time}-${id}`;
 
 function decodeTwice(text: string): string {
+  const once = decodeURIComponent(text.replaceAll("+", " "));
   try {
-    const once = decodeURIComponent(text.replaceAll("+", " "));
-    // A filter that someone wrote by hand is encoded only once.
-    return /%(?![0-9a-f]{2})/i.test(once) ? once : decodeURIComponent(once);
+    return decodeURIComponent(once);
   } catch {
-    throw new HttpError(400, "metadata: give KEY=VALUE pairs, percent-encoded and joined by &.");
+    // A filter that someone wrote by hand is encoded only once.
+    return once;
   }
 }
 
 /** SDKs encode each key and value twice, and then the whole filter once more. */
-export const metadataFilter = z.string().transform((filter) => {
-  const entries = filter
+export const metadataFilter = z.string().transform((filter, context): Record<string, string> => {
+  const pairs = filter
     .split("&")
     .filter(Boolean)
     .map((pair) => pair.split("="));
-  if (entries.length > 64 || entries.some((entry) => entry.length !== 2)) {
-    throw new HttpError(400, "metadata: give up to 64 KEY=VALUE pairs, percent-encoded and joined by &.");
+  try {
+    if (pairs.length <= FILTER_PAIRS_MAX && pairs.every((pair) => pair.length === 2)) {
+      return Object.fromEntries(pairs.map((pair) => pair.map(decodeTwice)));
+    }
+  } catch (error) {
+    if (!(error instanceof URIError)) throw error;
   }
-  return Object.fromEntries(entries.map(([key, value]) => [decodeTwice(key), decodeTwice(value)]));
+  context.addIssue(`give up to ${FILTER_PAIRS_MAX} KEY=VALUE pairs, percent-encoded and joined by &.`);
+  return z.NEVER;
 });

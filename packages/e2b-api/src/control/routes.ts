@@ -1,10 +1,21 @@
 import type { Api, RouteContext } from "./api.ts";
+import { addCreateRoutes } from "./create-routes.ts";
 import { addJobRoutes } from "./job-routes.ts";
+import { addLogRoutes, addMetricsRoutes } from "./journal-routes.ts";
+import { addListRoutes } from "./list-routes.ts";
+import { addNodeRoutes } from "./node-routes.ts";
 import { addSandboxRoutes } from "./sandbox-routes.ts";
+import { refuseSecrets } from "./secret-routes.ts";
 import { addSnapshotRoutes } from "./snapshot-routes.ts";
 
 export function addRoutes(api: Api, context: RouteContext): void {
-  addSandboxRoutes(api, context.runtime.sandboxes, context.domain);
-  addSnapshotRoutes(api, context.runtime);
-  addJobRoutes(api, context.runtime);
+  addCreateRoutes(api, context);
+  addListRoutes(api, context);
+  addSandboxRoutes(api, context);
+  addMetricsRoutes(api, context);
+  addLogRoutes(api, context);
+  addSnapshotRoutes(api, context);
+  addNodeRoutes(api, context);
+  addJobRoutes(api, context);
+  refuseSecrets(api);
 }

@@ -1,112 +1,130 @@
-import type { Sandboxes } from "@varve/runtime";
-import type { FastifyInstance, FastifyRequest } from "fastify";
+// What can be done to one sandbox.
+import type { SandboxInfo } from "@varve/runtime";
 import { z } from "zod";
-import { errorBody } from "./errors.ts";
-import { idParameter, metadataFilter, pageFields, pageToken, parseCreate, seconds } from "./requests.ts";
-import { connection, detail, listed } from "./views.ts";
+import { ownSandbox, type SandboxRequest } from "../keys/sandboxes.ts";
+import { type Api, noContent, type RouteContext } from "./api.ts";
+import { networkUpdateSchema, policyOf } from "./create-requests.ts";
+import { errorBody, errorSchema } from "./errors.ts";
+import { extensionParams, sandboxParameter as params, seconds } from "./requests.ts";
+import { connection, connectionSchema, detail, detailSchema } from "./views.ts";
 
 /** E2B's defaults, in seconds, for its two generations of routes. */
-const TIMEOUT = { older: 15, v2: 300 };
+export const TIMEOUT = { older: 15, v2: 300 };
+const REFRESH_SECONDS_MAX = 3600;
+const FORK_CHILDREN_MAX = 100;
 
-const resumeSchema = z.object({ timeout: seconds.nullish(), memory: z.boolean().nullish() });
-const pauseSchema = z.object({ memory: z.boolean().nullish() });
-const forkSchema = z.object({ count: z.int().min(1).max(100).nullish(), timeout: seconds.nullish() });
-const timeoutSchema = z.object({ timeout: seconds });
-const refreshSchema = z.object({ duration: seconds.nullish() });
+const SANDBOX = "/sandboxes/:sandboxID";
+const done = { 204: noContent };
+const memory = z.boolean().nullish();
+const connectSchema = z.object({ timeout: seconds.nullish(), memory });
 
-const olderListSchema = z.object({ metadata: metadataFilter.optional() });
-const listSchema = olderListSchema.extend({
-  ...pageFields,
-  state: z.preprocess(
-    (value) =>
-      String(value ?? "")
-        .split(",")
-        .filter(Boolean),
-    z.array(z.enum(["running", "paused"])),
-  ),
-  template: z.string().optional(),
-  startedAfter: z.iso.datetime({ offset: true }).transform(Date.parse).optional(),
-  order: z.enum(["asc", "desc"]).optional(),
-});
+export function addSandboxRoutes(api: Api, { runtime: { sandboxes }, domain }: RouteContext): void {
+  const own = (request: SandboxRequest): Promise<SandboxInfo> => ownSandbox(sandboxes, request);
+  const idOf = async (request: SandboxRequest): Promise<string> => (await own(request)).id;
 
-const idOf = (request: FastifyRequest): string => idParameter.parse(request.params).id;
+  api.get(
+    SANDBOX,
+    { schema: { summary: "Describe a sandbox", params, response: { 200: detailSchema } } },
+    async (request) => detail(await own(request), domain),
+  );
 
-export function addSandboxRoutes(app: FastifyInstance, sandboxes: Sandboxes, domain: string): void {
-  const resumeOptions = (request: FastifyRequest, defaultTimeout: number): { timeoutMs: number; memory: boolean } => {
-    const { timeout, memory } = resumeSchema.parse(request.body ?? {});
-    return { timeoutMs: 1000 * (timeout ?? defaultTimeout), memory: memory ?? true };
-  };
+  api.delete(SANDBOX, { schema: { summary: "Kill a sandbox", params, response: done } }, async (request, reply) => {
+    await sandboxes.kill(await idOf(request));
+    return reply.code(204).send();
+  });
 
-  for (const [prefix, timeout] of [
-    ["", TIMEOUT.older],
-    ["/v2", TIMEOUT.v2],
-  ] as const) {
-    app.post(`${prefix}/sandboxes`, async (request, reply) => {
-      const sandbox = await sandboxes.create(parseCreate(request.body, { timeout, alwaysSecure: prefix === "/v2" }));
-      return reply.code(201).send(connection(sandbox, domain));
-    });
-    app.post(`${prefix}/sandboxes/:id/connect`, async (request, reply) => {
-      const { sandbox, resumed } = await sandboxes.connect(idOf(request), resumeOptions(request, TIMEOUT.v2));
+  for (const prefix of ["", "/v2"]) {
+    const summary = "Resume a sandbox if it is paused (201), and extend its deadline";
+    const schema = { summary, params, body: connectSchema, response: { 200: connectionSchema, 201: connectionSchema } };
+    api.post(`${prefix}${SANDBOX}/connect`, { schema }, async (request, reply) => {
+      const { timeout, memory } = request.body;
+      const options = { timeoutMs: 1000 * (timeout ?? TIMEOUT.v2), memory: memory ?? true };
+      const { sandbox, resumed } = await sandboxes.connect(await idOf(request), options);
       return reply.code(resumed ? 201 : 200).send(connection(sandbox, domain));
     });
   }
 
-  app.get("/sandboxes", async (request) =>
-    sandboxes.list({ ...olderListSchema.parse(request.query), state: "running" }).map(listed),
+  const resumeSchema = connectSchema.extend({ autoPause: z.boolean().nullish() });
+  api.post(
+    `${SANDBOX}/resume`,
+    { schema: { summary: "Resume a sandbox", params, body: resumeSchema, response: { 201: connectionSchema } } },
+    async (request, reply) => {
+      const { timeout, memory, autoPause } = request.body;
+      const { id, onTimeout } = await own(request);
+      const sandbox = await sandboxes.resume(id, {
+        timeoutMs: 1000 * (timeout ?? TIMEOUT.older),
+        memory: memory ?? true,
+        onTimeout: autoPause === false ? "kill" : autoPause && onTimeout === "kill" ? "pause" : onTimeout,
+      });
+      return reply.code(201).send(connection(sandbox, domain));
+    },
   );
 
-  app.get("/v2/sandboxes", async (request, reply) => {
-    const { state, limit, nextToken, ...filters } = listSchema.parse(request.query);
-    const after = nextToken && { startedAt: nextToken.time, id: nextToken.id };
-    const found = sandboxes.list({
-      ...filters,
-      state: new Set(state).size === 1 ? state[0] : undefined,
-      after,
-      limit: limit + 1,
-    });
-    if (found.length > limit) reply.header("X-Next-Token", pageToken(found[limit - 1].startedAt, found[limit - 1].id));
-    return found.slice(0, limit).map(listed);
-  });
+  api.post(
+    `${SANDBOX}/pause`,
+    { schema: { summary: "Pause a sandbox", params, body: z.object({ memory }), response: done } },
+    async (request, reply) => {
+      await sandboxes.pause(await idOf(request), { memory: request.body.memory ?? true });
+      return reply.code(204).send();
+    },
+  );
 
-  app.get("/sandboxes/:id", async (request) => detail(await sandboxes.get(idOf(request)), domain));
+  api.post(
+    `${SANDBOX}/timeout`,
+    { schema: { summary: "Set the deadline, from now", params, body: z.object({ timeout: seconds }), response: done } },
+    async (request, reply) => {
+      await sandboxes.setTimeout(await idOf(request), 1000 * request.body.timeout);
+      return reply.code(204).send();
+    },
+  );
 
-  app.delete("/sandboxes/:id", async (request, reply) => {
-    await sandboxes.kill(idOf(request));
-    return reply.code(204).send();
-  });
+  const refreshSchema = z.object({ duration: seconds.max(REFRESH_SECONDS_MAX).nullish() });
+  api.post(
+    `${SANDBOX}/refreshes`,
+    { schema: { summary: "Extend the deadline", params, body: refreshSchema, response: done } },
+    async (request, reply) => {
+      const timeoutMs = 1000 * (request.body.duration ?? TIMEOUT.older);
+      await sandboxes.setTimeout(await idOf(request), timeoutMs, { onlyExtend: true });
+      return reply.code(204).send();
+    },
+  );
 
-  app.post("/sandboxes/:id/timeout", async (request, reply) => {
-    await sandboxes.setTimeout(idOf(request), 1000 * timeoutSchema.parse(request.body).timeout);
-    return reply.code(204).send();
-  });
+  const forkSchema = z.object({ count: z.int().min(1).max(FORK_CHILDREN_MAX).nullish(), timeout: seconds.nullish() });
+  const children = z.array(z.union([z.object({ sandbox: connectionSchema }), z.object({ error: errorSchema })]));
+  api.post(
+    `${SANDBOX}/fork`,
+    { schema: { summary: "Start copies of a running sandbox", params, body: forkSchema, response: { 201: children } } },
+    async (request, reply) => {
+      const { count, timeout } = request.body;
+      const options = { count: count ?? 1, timeoutMs: 1000 * (timeout ?? TIMEOUT.older) };
+      const results = (await sandboxes.fork(await idOf(request), options)).map((outcome) =>
+        outcome.status === "fulfilled"
+          ? { sandbox: connection(outcome.value, domain) }
+          : { error: errorBody(outcome.reason, request.log) },
+      );
+      return reply.code(201).send(results);
+    },
+  );
 
-  app.post("/sandboxes/:id/refreshes", async (request, reply) => {
-    const duration = refreshSchema.parse(request.body ?? {}).duration ?? TIMEOUT.older;
-    await sandboxes.setTimeout(idOf(request), 1000 * duration, { onlyExtend: true });
-    return reply.code(204).send();
-  });
+  api.put(
+    `${SANDBOX}/network`,
+    { schema: { summary: "Replace what a sandbox may reach", params, body: networkUpdateSchema, response: done } },
+    async (request, reply) => {
+      await sandboxes.setNetwork(await idOf(request), policyOf(request.body));
+      return reply.code(204).send();
+    },
+  );
 
-  app.post("/sandboxes/:id/pause", async (request, reply) => {
-    await sandboxes.pause(idOf(request), { memory: pauseSchema.parse(request.body ?? {}).memory ?? true });
-    return reply.code(204).send();
-  });
+  const response = { 200: z.record(z.string(), z.unknown()) };
+  api.get(
+    `${SANDBOX}/custom-extension-params`,
+    { schema: { summary: "Read the extension's parameters", params, response } },
+    async (request) => (await own(request)).extensionParams ?? {},
+  );
 
-  app.post("/sandboxes/:id/resume", async (request, reply) => {
-    const sandbox = await sandboxes.resume(idOf(request), resumeOptions(request, TIMEOUT.older));
-    return reply.code(201).send(connection(sandbox, domain));
-  });
-
-  app.post("/sandboxes/:id/fork", async (request, reply) => {
-    const { count, timeout } = forkSchema.parse(request.body ?? {});
-    const outcomes = await sandboxes.fork(idOf(request), {
-      count: count ?? 1,
-      timeoutMs: 1000 * (timeout ?? TIMEOUT.older),
-    });
-    const results = outcomes.map((outcome) =>
-      outcome.status === "fulfilled"
-        ? { sandbox: connection(outcome.value, domain) }
-        : { error: errorBody(outcome.reason, request.log) },
-    );
-    return reply.code(201).send(results);
-  });
+  api.patch(
+    `${SANDBOX}/custom-extension-params`,
+    { schema: { summary: "Have the extension change its parameters", params, body: extensionParams, response } },
+    async (request) => sandboxes.patchExtensionParams(await idOf(request), request.body),
+  );
 }

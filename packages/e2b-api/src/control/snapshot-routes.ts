@@ -1,42 +1,88 @@
-import type { Runtime } from "@varve/runtime";
-import type { FastifyInstance } from "fastify";
 import { z } from "zod";
-import { idParameter, pageFields, pageToken, reference } from "./requests.ts";
-import { snapshotView } from "./views.ts";
+import { teamFilter } from "../keys/caller.ts";
+import { meaningsOf, ownTemplate, qualifyName, usableTemplate } from "../keys/names.ts";
+import { ownSandbox } from "../keys/sandboxes.ts";
+import { type Api, noContent, type RouteContext } from "./api.ts";
+import { pageFields, pageToken, reference, sandboxParameter } from "./requests.ts";
+import { snapshotSchema, snapshotView } from "./views.ts";
 
-const createSchema = z.object({ name: reference.nullish(), memory: z.boolean().nullish() });
-const listSchema = z.object({ ...pageFields, sandboxID: z.string().optional(), name: z.string().optional() });
+export function addSnapshotRoutes(api: Api, { runtime: { sandboxes, snapshots } }: RouteContext): void {
+  api.post(
+    "/sandboxes/:sandboxID/snapshots",
+    {
+      schema: {
+        summary: "Take a snapshot of a running sandbox",
+        params: sandboxParameter,
+        body: z.object({ name: reference.nullish(), memory: z.boolean().nullish() }),
+        response: { 201: snapshotSchema },
+      },
+    },
+    async (request, reply) => {
+      const { name, memory } = request.body;
+      const { id, team } = await ownSandbox(sandboxes, request);
+      const options = { name: name ? qualifyName(team, name) : undefined, memory: memory ?? true };
+      return reply.code(201).send(snapshotView(await sandboxes.snapshot(id, options)));
+    },
+  );
 
-export function addSnapshotRoutes(app: FastifyInstance, { sandboxes, snapshots }: Runtime): void {
-  app.post("/sandboxes/:id/snapshots", async (request, reply) => {
-    const { name, memory } = createSchema.parse(request.body ?? {});
-    const options = { name: name ?? undefined, memory: memory ?? true };
-    return reply.code(201).send(snapshotView(await sandboxes.snapshot(idParameter.parse(request.params).id, options)));
-  });
-
+  const querystring = z.object({ ...pageFields, sandboxID: z.string().optional(), name: z.string().optional() });
   for (const [path, kind] of [
     ["/snapshots", "snapshot"],
     ["/varve/templates", "template"],
   ] as const) {
-    app.get(path, async (request, reply) => {
-      const { limit, nextToken, sandboxID: sandboxId, name } = listSchema.parse(request.query);
+    const schema = { summary: `List a page of ${kind}s`, querystring, response: { 200: z.array(snapshotSchema) } };
+    api.get(path, { schema }, async ({ query: { limit, nextToken, sandboxID, name }, caller }, reply) => {
       const before = nextToken && { createdAt: nextToken.time, id: nextToken.id };
-      const found = await snapshots.list({ kind, sandboxId, name, before, limit: limit + 1 });
-      if (found.length > limit)
-        reply.header("X-Next-Token", pageToken(found[limit - 1].createdAt, found[limit - 1].id));
-      return found.slice(0, limit).map(snapshotView);
+      const query = { kind, team: teamFilter(caller), sandboxId: sandboxID || undefined, before, limit: limit + 1 };
+      for (const meaning of name ? meaningsOf(caller, name) : [undefined]) {
+        const found = await snapshots.list({ ...query, name: meaning });
+        if (found.length > limit)
+          reply.header("x-next-token", pageToken(found[limit - 1].createdAt, found[limit - 1].id));
+        if (found.length > 0) return found.slice(0, limit).map(snapshotView);
+      }
+      return [];
     });
   }
 
-  app.get("/snapshots/:id", async (request) => snapshotView(await snapshots.get(idParameter.parse(request.params).id)));
+  api.get(
+    "/snapshots/:snapshotID",
+    {
+      schema: {
+        summary: "Describe a snapshot or a template",
+        params: z.object({ snapshotID: z.string() }),
+        response: { 200: snapshotSchema },
+      },
+    },
+    async ({ params, caller }) => snapshotView(await usableTemplate(snapshots, caller, params.snapshotID)),
+  );
 
-  app.get("/templates/aliases/:id", async (request) => {
-    const { id } = await snapshots.get(idParameter.parse(request.params).id);
-    return { templateID: id, public: false };
-  });
+  api.get(
+    "/templates/aliases/:alias",
+    {
+      schema: {
+        summary: "Look up a template's name",
+        params: z.object({ alias: z.string() }),
+        response: { 200: z.object({ templateID: z.string(), public: z.boolean() }) },
+      },
+    },
+    async ({ params, caller }) => {
+      const template = await usableTemplate(snapshots, caller, params.alias);
+      return { templateID: template.id, public: template.public };
+    },
+  );
 
-  app.delete("/templates/:id", async (request, reply) => {
-    await snapshots.delete(idParameter.parse(request.params).id);
-    return reply.code(204).send();
-  });
+  api.delete(
+    "/templates/:templateID",
+    {
+      schema: {
+        summary: "Delete a template or a snapshot",
+        params: z.object({ templateID: z.string() }),
+        response: { 204: noContent },
+      },
+    },
+    async ({ params, caller }, reply) => {
+      await snapshots.delete((await ownTemplate(snapshots, caller, params.templateID)).id);
+      return reply.code(204).send();
+    },
+  );
 }

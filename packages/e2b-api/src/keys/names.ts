@@ -1,7 +1,7 @@
 // A team's template is stored as `team/name`, and one of the default team as plain `name`.
 import { type Library, RuntimeError, type SnapshotInfo } from "@varve/runtime";
 import { HttpError } from "../control/errors.ts";
-import { type Caller, DEFAULT_TEAM, owns } from "./caller.ts";
+import { type Caller, DEFAULT_TEAM, owns, teamName } from "./caller.ts";
 
 function split(reference: string): { namespace?: string; name: string } {
   const slash = reference.indexOf("/");
@@ -20,18 +20,24 @@ export function qualifyName(team: string, given: string): string {
   throw new HttpError(400, `name: its namespace must be the team's own, "${team}". Leave it out.`);
 }
 
+/** The team that gets a new template. An admin gives one to a team by using its namespace. */
+export function teamOfName({ team, admin }: Caller, given: string): string {
+  const { namespace = team } = split(given);
+  return admin && teamName.safeParse(namespace).success ? namespace : team;
+}
+
 /** The stored names and IDs that a reference may mean to a caller, the team's own first. */
 export function meaningsOf({ team }: Caller, reference: string): string[] {
   const { namespace, name } = split(reference);
   return namespace === undefined ? [...new Set([stored(team, name), name])] : [stored(namespace, name)];
 }
 
-/** Built-in templates have no team, and are everybody's to start from. */
+/** Built-in templates are public. */
 export function mayUse(
   caller: Caller,
   template: { readonly id: string; readonly team?: string; readonly public?: boolean },
 ): boolean {
-  return owns(caller, template) || template.team === undefined || template.public === true;
+  return owns(caller, template) || template.public === true;
 }
 
 export function templateNotFound(reference: string): RuntimeError {
@@ -41,8 +47,12 @@ export function templateNotFound(reference: string): RuntimeError {
   );
 }
 
+/** Asks the repository only when the records have nothing, or every start of a built-in template would. */
 async function lookUp(library: Library, caller: Caller, reference: string): Promise<SnapshotInfo | undefined> {
-  for (const meaning of meaningsOf(caller, reference)) {
+  const meanings = meaningsOf(caller, reference);
+  const known = meanings.map((meaning) => library.known(meaning)).find((one) => one && mayUse(caller, one));
+  if (known) return known;
+  for (const meaning of meanings) {
     try {
       return await library.get(meaning);
     } catch (error) {
@@ -66,9 +76,9 @@ export async function ownTemplate(library: Library, caller: Caller, reference: s
   throw new HttpError(403, `The template ${template.id} is public, and only its team or an admin can change it.`);
 }
 
-/** What to ask the runtime to start from: an ID, or a name that nothing has yet, which may be a built-in template's. */
+/** What to ask the runtime to start from: an ID, or the name of a built-in template that is not made yet. */
 export async function startingPoint(library: Library, caller: Caller, reference: string): Promise<string> {
   const template = await lookUp(library, caller, reference);
-  if (template ? !mayUse(caller, template) : reference.includes("/")) throw templateNotFound(reference);
+  if (template ? !mayUse(caller, template) : !library.isOffered(reference)) throw templateNotFound(reference);
   return template?.id ?? reference;
 }

@@ -1,0 +1,54 @@
+import type { Sandboxes } from "@varve/runtime";
+import { z } from "zod";
+import { type Caller, teamFilter } from "../keys/caller.ts";
+import { meaningsOf } from "../keys/names.ts";
+import type { Api, RouteContext } from "./api.ts";
+import { commaList, metadataFilter, pageFields, pageToken } from "./requests.ts";
+import { listed, listedSchema } from "./views.ts";
+
+const olderQuery = z.object({ metadata: metadataFilter.optional() });
+const pageQuery = olderQuery.extend({
+  ...pageFields,
+  state: commaList(z.enum(["running", "paused"]), 8).optional(),
+  template: z.string().max(256).optional(),
+  startedAfter: z.iso.datetime({ offset: true }).transform(Date.parse).optional(),
+  order: z.enum(["asc", "desc"]).optional(),
+  idPrefix: z.string().max(64).optional(),
+});
+
+/** Goes by the sandboxes' own records, since a template may have been deleted, or its name moved. */
+function templateFilter(sandboxes: Sandboxes, caller: Caller, reference: string): string {
+  const meanings = meaningsOf(caller, reference.toLowerCase().replace(/:default$/, ""));
+  const isUsed = (template: string): boolean =>
+    sandboxes.list({ team: teamFilter(caller), template, limit: 1 }).length > 0;
+  return meanings.find(isUsed) ?? reference;
+}
+
+export function addListRoutes(api: Api, { runtime: { sandboxes } }: RouteContext): void {
+  const response = { 200: z.array(listedSchema) };
+
+  api.get(
+    "/sandboxes",
+    { schema: { summary: "List running sandboxes", querystring: olderQuery, response } },
+    async ({ query, caller }) => sandboxes.list({ ...query, team: teamFilter(caller), state: "running" }).map(listed),
+  );
+
+  api.get(
+    "/v2/sandboxes",
+    { schema: { summary: "List a page of sandboxes", querystring: pageQuery, response } },
+    async ({ query: { state: states, template, limit, nextToken, ...given }, caller }, reply) => {
+      const state = new Set(states).size === 1 ? states?.[0] : undefined;
+      const filters = {
+        ...given,
+        team: teamFilter(caller),
+        template: template && templateFilter(sandboxes, caller, template),
+      };
+      const after = nextToken && { startedAt: nextToken.time, id: nextToken.id };
+      const found = sandboxes.list({ ...filters, state, after, limit: limit + 1 });
+      if (found.length > limit)
+        reply.header("x-next-token", pageToken(found[limit - 1].startedAt, found[limit - 1].id));
+      if (state !== "paused") reply.header("x-total-running", sandboxes.count({ ...filters, state: "running" }));
+      return found.slice(0, limit).map(listed);
+    },
+  );
+}

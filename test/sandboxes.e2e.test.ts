@@ -139,7 +139,7 @@ describe("bad input", () => {
     const { status, stderr } = await server.cli(["ls"], { env: { VARVE_API_KEY: apiKey } });
     expect([status, stderr]).toEqual([1, expect.stringMatching(/^varve: The API key is wrong\.[^\n]*\n$/)]);
     expect((await fetch(`${server.url}/varve/gc`, { method: "POST" })).status).toBe(401);
-    expect((await fetch(`${server.url}/health`)).status).toBe(200);
+    expect((await fetch(`${server.url}/health`)).status).toBe(204);
     expect(server.log).not.toMatch(/e2b_/);
   });
 

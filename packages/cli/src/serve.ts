@@ -1,9 +1,10 @@
 import { isIPv6 } from "node:net";
 import { resolve } from "node:path";
-import { ApiServer } from "@varve/e2b-api";
+import { ApiServer, httpExtension } from "@varve/e2b-api";
 import { type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
 import { generateKey, keyFileOf, keyFromEnvironment, storedKey } from "./api-key.ts";
 import { type ExpiryFlags, expiryOf } from "./commands/storage.ts";
+import { CliError } from "./errors.ts";
 import { createLogger } from "./logger.ts";
 
 export interface ServeFlags extends ExpiryFlags {
@@ -11,6 +12,9 @@ export interface ServeFlags extends ExpiryFlags {
   readonly port: number;
   readonly host: string;
   readonly domain?: string;
+  readonly tlsCert?: string;
+  readonly tlsKey?: string;
+  readonly extensionUrl?: string;
   readonly repository?: string;
   readonly cacheSize?: number;
   readonly poolSize?: number;
@@ -37,9 +41,24 @@ function keyExpression(key: string, dataDirectory: string): string {
   return process.stdout.isTTY ? shellQuoted(key) : `"$(cat ${shellQuoted(keyFileOf(resolve(dataDirectory)))})"`;
 }
 
-function printVariables(flags: ServeFlags, port: number, key: string): void {
+/** With TLS it is a name that a wildcard certificate covers. */
+function urlOf(flags: ServeFlags, port: number): string {
+  if (flags.tlsCert) return flags.domain ? `https://api.${flags.domain}` : `https://localhost:${port}`;
   const host = ["0.0.0.0", "::"].includes(flags.host) ? "127.0.0.1" : flags.host;
-  const url = shellQuoted(`http://${isIPv6(host) ? `[${host}]` : host}:${port}`);
+  return `http://${isIPv6(host) ? `[${host}]` : host}:${port}`;
+}
+
+function tlsFilesOf({
+  tlsCert: certificate,
+  tlsKey: key,
+}: ServeFlags): { certificate: string; key: string } | undefined {
+  if (certificate && key) return { certificate, key };
+  if (certificate === undefined && key === undefined) return undefined;
+  throw new CliError("Give both --tls-cert and --tls-key, or neither.");
+}
+
+function printVariables(flags: ServeFlags, port: number, key: string): void {
+  const url = shellQuoted(urlOf(flags, port));
   const variables = {
     E2B_API_URL: url,
     E2B_SANDBOX_URL: url,
@@ -61,7 +80,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
   // A second signal ends the process at once, which is as safe as any crash.
   for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => signalled.resolve(false));
 
-  await using server = await ApiServer.listen(flags.host, flags.port);
+  await using server = await ApiServer.listen(flags.host, flags.port, tlsFilesOf(flags));
   await using runtime = await Runtime.open({
     dataDirectory: flags.dataDir,
     repository: flags.repository,
@@ -81,6 +100,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
       deny: flags.networkDeny,
       dns: flags.networkDns,
     },
+    extension: flags.extensionUrl === undefined ? undefined : httpExtension(flags.extensionUrl),
     bootArgumentPrefixes: flags.allowBootArg,
     logger,
   });

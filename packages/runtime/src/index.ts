@@ -1,3 +1,7 @@
+export type { Builds } from "./builds/builds.ts";
+export type { BuildLogEntry } from "./builds/log.ts";
+export type { BuildPlan, Stage as BuildStage, Step as BuildStep } from "./builds/plan.ts";
+export type { BuildInfo } from "./builds/records.ts";
 export { RuntimeError, type RuntimeErrorCode } from "./errors.ts";
 export * from "./guest/index.ts";
 export type { Safety, SandboxInfo, SnapshotInfo } from "./info.ts";
@@ -13,5 +17,6 @@ export type { ExpiryPolicy } from "./repository/expiry.ts";
 export { Runtime, type RuntimeOptions, type Usage } from "./runtime.ts";
 export type { Collection } from "./snapshots/collector.ts";
 export type { Library } from "./snapshots/library.ts";
+export { templateIdOf } from "./store/names.ts";
 export type { SandboxQuery } from "./store/sandbox-records.ts";
 export type { VmmChoice } from "./vmm/open.ts";

@@ -6,6 +6,7 @@ import { type Logger, pino } from "pino";
 import { appTemplates } from "./apps/templates.ts";
 import { Background } from "./async/background.ts";
 import { waitAtMost } from "./async/settle.ts";
+import { Builds } from "./builds/builds.ts";
 import { blobsOf } from "./content.ts";
 import { Capacity, type CapacityOptions } from "./density/capacity.ts";
 import { Pressure } from "./density/pressure.ts";
@@ -87,6 +88,7 @@ interface Parts {
 export class Runtime implements AsyncDisposable {
   readonly sandboxes: Sandboxes;
   readonly snapshots: Library;
+  readonly builds: Builds;
   /** What runs the guests, and why. */
   readonly vmmSummary: string;
   readonly networkSummary: string;
@@ -101,6 +103,7 @@ export class Runtime implements AsyncDisposable {
     this.#expiry = expiry;
     this.sandboxes = new Sandboxes(parts);
     this.snapshots = new Library(parts);
+    this.builds = new Builds(parts);
     this.vmmSummary = parts.host.vmm.summary;
     this.networkSummary = parts.host.network.summary;
   }

@@ -18,6 +18,13 @@ export function addServerCommands(program: Command): void {
     .option("--port <port>", "the port of the API, or 0 for any free one", integerBetween(0, 65_535), 8000)
     .option("--host <address>", "the address to listen on", "127.0.0.1")
     .option("--domain <domain>", "sandboxes' ports are at PORT-ID.DOMAIN (default: localhost and the port)")
+    .option("--tls-cert <file>", "speak TLS, with this PEM certificate and chain, for *.DOMAIN")
+    .option("--tls-key <file>", "its PEM key")
+    .addOption(
+      new Option("--extension-url <url>", "a service to call at each start and stop of a sandbox").env(
+        "VARVE_EXTENSION_URL",
+      ),
+    )
     .addOption(
       new Option("--repository <location>", "a directory or s3://BUCKET[/PREFIX], remembered for later starts").env(
         "VARVE_REPOSITORY",

@@ -1,4 +1,5 @@
 // Network namespaces: making one, and working inside one. A namespace belongs to a thread, which always goes back.
+#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -20,14 +21,16 @@
 #define OWN_NAMESPACE "/proc/thread-self/ns/net"
 #define LISTEN_BACKLOG 64
 
+enum { UDP_SERVER, TCP_SERVER, TCP_CLIENT };
+
 typedef struct Task {
   // Empty for the namespace that the process is in.
   char namespace[PATH_MAX];
   int64_t (*run)(const struct Task *task);
   char name[256];
   Bytes input, output;
-  int family, type, protocol, port;
-  uint32_t address;
+  int protocol, role;
+  struct sockaddr_in address;
 } Task;
 
 static int64_t outcome(int64_t result) { return result == -1 ? -errno : result; }
@@ -111,31 +114,42 @@ EXPORT(namespaceSettingLater, 3) {
   return later(call, run_inside, &task);
 }
 
-static int64_t open_socket(const Task *task) {
-  int on = 1, fd = socket(task->family, task->type | SOCK_NONBLOCK | SOCK_CLOEXEC, task->protocol);
+static int set_on(int fd, int level, int option) {
+  int on = 1;
+  return setsockopt(fd, level, option, &on, sizeof on);
+}
+
+static int64_t open_netlink(const Task *task) {
+  int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, task->protocol);
   if (fd == -1) return -errno;
-  struct sockaddr_in address = {AF_INET, htons((uint16_t)task->port), {htonl(task->address)}, {0}};
-  bool failed = task->family == AF_NETLINK
-                    ? setsockopt(fd, SOL_NETLINK, NETLINK_CAP_ACK, &on, sizeof on)
-                    : (task->type == SOCK_STREAM && setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on)) ||
-                          bind(fd, (struct sockaddr *)&address, sizeof address) ||
-                          (task->type == SOCK_STREAM && listen(fd, LISTEN_BACKLOG));
-  return failed ? closing(fd, -errno) : fd;
+  return set_on(fd, SOL_NETLINK, NETLINK_CAP_ACK) ? closing(fd, -errno) : fd;
 }
 
 EXPORT(namespaceNetlink, 2) {
-  Task task = take_task(call, open_socket);
-  task.family = AF_NETLINK, task.type = SOCK_RAW;
+  Task task = take_task(call, open_netlink);
   task.protocol = (int)take_integer(call, 0, MAX_LINKS - 1);
   return call->failed ? NULL : give_number(call, (double)run_inside(&task));
 }
 
-EXPORT(namespaceListen, 4) {
+static int64_t open_socket(const Task *task) {
+  int fd = socket(AF_INET, (task->role == UDP_SERVER ? SOCK_DGRAM : SOCK_STREAM) | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (fd == -1) return -errno;
+  const struct sockaddr *address = (const struct sockaddr *)&task->address;
+  socklen_t length = sizeof task->address;
+  bool failed = task->role == TCP_CLIENT   ? connect(fd, address, length) && errno != EINPROGRESS
+                : task->role == UDP_SERVER ? bind(fd, address, length)
+                                           : set_on(fd, SOL_SOCKET, SO_REUSEADDR) || bind(fd, address, length) ||
+                                                 listen(fd, LISTEN_BACKLOG);
+  return failed ? closing(fd, -errno) : fd;
+}
+
+EXPORT(namespaceSocket, 4) {
   Task task = take_task(call, open_socket);
-  task.family = AF_INET;
-  task.type = take_boolean(call) ? SOCK_STREAM : SOCK_DGRAM;
-  task.address = (uint32_t)take_integer(call, 0, UINT32_MAX);
-  task.port = (int)take_integer(call, 0, UINT16_MAX);
+  task.role = (int)take_integer(call, UDP_SERVER, TCP_CLIENT);
+  take_string(call, task.name, INET_ADDRSTRLEN);
+  task.address.sin_family = AF_INET;
+  task.address.sin_port = htons((uint16_t)take_integer(call, 0, UINT16_MAX));
+  if (inet_pton(AF_INET, task.name, &task.address.sin_addr) != 1) refuse(call, "an argument is not an IPv4 address");
   return call->failed ? NULL : give_number(call, (double)run_inside(&task));
 }
 

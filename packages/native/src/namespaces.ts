@@ -8,11 +8,12 @@ const native = addon as {
   namespaceTapLater(path: string, name: string): Promise<number>;
   namespaceSettingLater(path: string, file: string, value: Uint8Array): Promise<number>;
   namespaceNetlink(path: string, protocol: number): number;
-  namespaceListen(path: string, stream: boolean, address: number, port: number): number;
+  namespaceSocket(path: string, role: number, address: string, port: number): number;
   namespaceNftablesLater(path: string, commands: Uint8Array, output: Uint8Array): Promise<number>;
 };
 
 const NETLINK_PROTOCOLS = { route: 0, netfilter: 12 };
+const SOCKET_ROLES = { udp: 0, tcp: 1, client: 2 };
 
 /** A network namespace that is mounted at a path. Whatever may wait for the kernel's locks runs on the thread pool. */
 export class NetworkNamespace {
@@ -55,9 +56,14 @@ export class NetworkNamespace {
     return checked(native.namespaceNetlink(this.path, NETLINK_PROTOCOLS[protocol]), "socket");
   }
 
-  /** Gives a bound descriptor for `node:net` or `node:dgram`. `address` is IPv4, as a number. */
-  listen(protocol: "tcp" | "udp", address: number, port: number): number {
-    return checked(native.namespaceListen(this.path, protocol === "tcp", address, port), "bind");
+  /** Gives a bound descriptor for `node:net` or `node:dgram`. The address is IPv4. */
+  listen(protocol: "tcp" | "udp", address: string, port: number): number {
+    return checked(native.namespaceSocket(this.path, SOCKET_ROLES[protocol], address, port), "bind");
+  }
+
+  /** Gives the descriptor of a TCP connection that may be under way. Its first read or write reports a refusal. */
+  connect(address: string, port: number): number {
+    return checked(native.namespaceSocket(this.path, SOCKET_ROLES.client, address, port), "connect");
   }
 
   /**

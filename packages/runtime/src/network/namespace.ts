@@ -1,9 +1,12 @@
+import { statfs } from "node:fs/promises";
 import { NetworkNamespace } from "@varve/native";
 import { GUEST_MAC, TAP_NAME } from "../vmm/vmm.ts";
 import { GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS, GUEST_PREFIX } from "./addresses.ts";
 import { tolerating } from "./netlink.ts";
 import { toNumber } from "./ranges.ts";
 import { Routing } from "./routing.ts";
+
+const NSFS_MAGIC = 0x6e736673;
 
 /** Makes a namespace that holds the guest's gateway on a tap, and leads nowhere. */
 export async function createGuestNamespace(path: string): Promise<NetworkNamespace> {
@@ -22,4 +25,9 @@ export async function createGuestNamespace(path: string): Promise<NetworkNamespa
   );
   undo.move();
   return namespace;
+}
+
+/** After a restart of the host, only the empty file is left. */
+export async function isGuestNamespace({ path }: NetworkNamespace): Promise<boolean> {
+  return (await statfs(path)).type === NSFS_MAGIC;
 }

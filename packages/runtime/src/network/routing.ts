@@ -13,7 +13,6 @@ const RTM = {
   getRoute: 26,
   newNeighbour: 28,
   newQueue: 36,
-  deleteQueue: 37,
 };
 const LINK = { mac: 1, name: 3, info: 18, group: 27, namespaceFd: 28 };
 const LINK_INFO = { kind: 1, data: 2, vethPeer: 1 };
@@ -168,12 +167,8 @@ export class Routing implements AsyncDisposable {
   }
 
   /** Limits what an interface sends, with a token bucket. */
-  async shape(name: string, bytesPerSecond: number | undefined): Promise<void> {
+  async shape(name: string, bytesPerSecond: number): Promise<void> {
     const header = u32(0, (await this.find(name)).index, 0, QUEUE.root, 0);
-    if (bytesPerSecond === undefined) {
-      await tolerating(["ENOENT"], this.#netlink.request("lift a limit", message(RTM.deleteQueue, 0, header)));
-      return;
-    }
     const bytesFor = ({ seconds, bytesMin }: typeof BURST): number =>
       Math.min(2 ** 30, Math.max(bytesMin, Math.round(bytesPerSecond * seconds)));
     const rate = [TBF.ethernet << 8, 0, Math.min(bytesPerSecond, 2 ** 32 - 1)];

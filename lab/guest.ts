@@ -22,6 +22,11 @@ const KERNEL_ARGUMENTS = [
 
 export interface GuestOptions {
   readonly timeoutMs: number;
+  /**
+   * For a command that starts VMs. The kernel patches its scheduler when the first starts and the last ends, and an
+   * emulated CPU may run the old code after another has replaced it ("Oops: int3").
+   */
+  readonly oneCpu?: boolean;
   readonly signal?: AbortSignal;
   /** Gets each piece of the console's output. */
   readonly onOutput: (text: string) => void;
@@ -49,10 +54,10 @@ function start(
   return child;
 }
 
-function qemuCommand(): string[] {
+function qemuCommand({ oneCpu }: GuestOptions): string[] {
   return [
     ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "max", "-M", "q35,memory-backend=ram"],
-    ["-smp", `${Math.min(CPUS_MAX, Math.max(2, availableParallelism()))}`, "-m", MEMORY],
+    ["-smp", `${oneCpu ? 1 : Math.min(CPUS_MAX, Math.max(2, availableParallelism()))}`, "-m", MEMORY],
     ["-object", `memory-backend-memfd,id=ram,size=${MEMORY},share=on`],
     ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"],
     ["-chardev", "socket,id=root,path=root.sock", "-device", "vhost-user-fs-pci,chardev=root,tag=lab"],
@@ -86,7 +91,7 @@ export async function runInGuest(command: readonly string[], options: GuestOptio
     if (server.exitCode !== null) throw labError(`Cannot share files with the guest: ${await complaints}`);
     await setTimeout(10);
   }
-  const qemu = start(resources, directory, qemuCommand());
+  const qemu = start(resources, directory, qemuCommand(options));
   for (const stream of [qemu.stdout, qemu.stderr]) stream.setEncoding("utf8").on("data", options.onOutput);
   const timeout = AbortSignal.timeout(options.timeoutMs);
   try {

@@ -14,7 +14,7 @@ export PATH=/lab/bin:/usr/sbin:/usr/bin:/sbin:/bin
   ln -s /proc/self/fd /dev/fd
   stty -onlcr
   echo /lab/bin/modprobe >/proc/sys/kernel/modprobe
-  modprobe -a virtio_blk loop ublk_drv kvm-amd
+  modprobe -a virtio_blk loop ublk_drv kvm-amd tun
   mount -o nobarrier /dev/vda /scratch
   ip link set lo up
   ulimit -n 65536

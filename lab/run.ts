@@ -1,7 +1,9 @@
 // Runs the suites that need real ublk and real KVM: here if this host has both, and else in an emulated guest.
 //
 //   lab/run.ts [--guest] [--name PATTERN] [FILE...]   the given suites, or every *.lab.test.ts
-//   lab/run.ts [--guest] --exec -- COMMAND...         any command
+//   lab/run.ts [--guest] [--one-cpu] --exec -- COMMAND...
+//
+// Suites that start VMs are named *.kvm.lab.test.ts, and get a guest with one CPU, as `GuestOptions.oneCpu` explains.
 import { spawnSync } from "node:child_process";
 import { existsSync, globSync, readFileSync } from "node:fs";
 import { resolve } from "node:path";
@@ -18,35 +20,60 @@ function hasRealDevices(): boolean {
   return existsSync("/dev/ublk-control");
 }
 
-function testCommand(files: readonly string[], pattern: string | undefined): string[] {
-  const suites =
-    files.length > 0
-      ? files.map((file) => resolve(file))
-      : globSync("{packages/*/test,test}/**/*.lab.test.ts", { cwd: CHECKOUT }).sort();
+function testCommand(suites: readonly string[], pattern: string | undefined): string[] {
   const filter = pattern === undefined ? [] : [`--test-name-pattern=${pattern}`];
   // One process for all suites, because each start of Node costs seconds under emulation.
   return ["node", "--test", "--test-isolation=none", "--test-reporter=spec", ...filter, ...suites];
 }
 
-const { values: flags, positionals } = parseArgs({
-  allowPositionals: true,
-  options: { guest: { type: "boolean" }, exec: { type: "boolean" }, name: { type: "string" } },
-});
-const command = flags.exec ? positionals : testCommand(positionals, flags.name);
+interface Job {
+  readonly command: readonly string[];
+  readonly oneCpu: boolean;
+}
 
-if (!flags.guest && hasRealDevices()) {
+function testJobs(files: readonly string[], pattern: string | undefined): Job[] {
+  const suites =
+    files.length > 0
+      ? files.map((file) => resolve(file))
+      : globSync("{packages/*/test,test}/**/*.lab.test.ts", { cwd: CHECKOUT }).sort();
+  return [false, true].flatMap((oneCpu) => {
+    const own = suites.filter((path) => path.endsWith(".kvm.lab.test.ts") === oneCpu);
+    return own.length > 0 ? [{ command: testCommand(own, pattern), oneCpu }] : [];
+  });
+}
+
+function runHere({ command }: Job): number {
   console.error("lab: this host has ublk and KVM, so no guest is needed.");
-  process.exitCode = spawnSync(command[0], command.slice(1), { cwd: CHECKOUT, stdio: "inherit" }).status ?? 1;
-} else {
+  return spawnSync(command[0], command.slice(1), { cwd: CHECKOUT, stdio: "inherit" }).status ?? 1;
+}
+
+async function runEmulated({ command, oneCpu }: Job, signal: AbortSignal): Promise<number> {
   console.error("lab: booting an emulated guest. Its timings say nothing about real hardware.");
-  const interrupted = new AbortController();
-  for (const name of ["SIGINT", "SIGTERM"]) process.once(name, () => interrupted.abort());
   const onOutput = (text: string): void => void process.stdout.write(text);
   try {
-    process.exitCode = await runInGuest(command, { timeoutMs: TIMEOUT_MS, signal: interrupted.signal, onOutput });
+    return await runInGuest(command, { timeoutMs: TIMEOUT_MS, oneCpu, signal, onOutput });
   } catch (error) {
     if (!(error instanceof Error && "code" in error)) throw error;
     console.error(`lab: ${error.message}`);
-    process.exitCode = 1;
+    return 1;
   }
+}
+
+const { values: flags, positionals } = parseArgs({
+  allowPositionals: true,
+  options: {
+    guest: { type: "boolean" },
+    exec: { type: "boolean" },
+    "one-cpu": { type: "boolean", default: false },
+    name: { type: "string" },
+  },
+});
+const jobs = flags.exec ? [{ command: positionals, oneCpu: flags["one-cpu"] }] : testJobs(positionals, flags.name);
+const emulated = flags.guest || !hasRealDevices();
+const interrupted = new AbortController();
+if (emulated) for (const name of ["SIGINT", "SIGTERM"]) process.once(name, () => interrupted.abort());
+for (const job of jobs) {
+  if (interrupted.signal.aborted) break;
+  const status = emulated ? await runEmulated(job, interrupted.signal) : runHere(job);
+  process.exitCode ||= status;
 }

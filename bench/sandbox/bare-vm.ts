@@ -1,7 +1,7 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync } from "node:fs";
-import { open, readFile, rm, symlink } from "node:fs/promises";
+import { open, readFile, rm, symlink, writeFile } from "node:fs/promises";
 import { connect } from "node:net";
 import { join } from "node:path";
 import { Stack } from "@varve/overlaybd";
@@ -83,8 +83,9 @@ export async function startBareVm(snapshot: PlainSnapshot, networkNamespace?: st
   cleanup.defer(() => rm(directory, { recursive: true }));
   const disk = { path: join(snapshot.directory, "disk"), frontEnd: "fuse" } as const;
   await symlink(disk.path, join(directory, "root"));
-  const args = loadArguments({ ...snapshot, directory, disk }, inspectHostCpu()).map((argument) =>
-    argument.replace('"direct":true', '"direct":false'),
+  await writeFile(join(directory, "rack"), Buffer.alloc(4096));
+  const args = loadArguments({ ...snapshot, directory, disk, rack: disk, networkNamespace: "" }, inspectHostCpu()).map(
+    (argument) => argument.replace('"direct":true', '"direct":false'),
   );
   const steps: Step[] = [
     ...listenSteps,

@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
+#include <sys/uio.h>
 
 #include "protocol.h"
 
@@ -16,6 +17,7 @@ void *allocate(size_t bytes);
 
 // boot.c: leaves the image as the root, and returns the channel's descriptor.
 int boot(void);
+bool port_is_vsock(void);
 
 // loop.c: a handler may be called when there is nothing to do.
 typedef void handler(void *subject);
@@ -33,6 +35,12 @@ void channel_init(int fd);
 void channel_tick(int64_t now_ms);
 void channel_send(const struct frame *frame);
 void channel_send_word(enum frame_type type, uint8_t detail, uint32_t id, uint32_t word);
+
+// vsock.c: reads and writes as a virtio-serial port does, and so reads nothing while there is no host.
+int vsock_listen(void);
+void vsock_init(int listener, handler *on_ready);
+ssize_t vsock_read(const struct iovec *vector, int pieces);
+ssize_t vsock_write(const uint8_t *bytes, size_t length);
 
 // session.c: all that one host has opened. It ends when that host is gone and its last batch is done.
 struct session {

@@ -29,6 +29,9 @@ static void mount_on(const char *path, const char *type, unsigned long flags, co
 
 static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
 
+// The kernel hands PID 1 the words of its command line that it does not know.
+bool port_is_vsock(void) { return !strcmp(getenv("VARVE_PORT") ?: "", "vsock"); }
+
 // Their names sort in the order of loading.
 static void load_modules(void) {
   struct dirent **entries;
@@ -37,7 +40,8 @@ static void load_modules(void) {
     const char *name = entries[index]->d_name;
     int flags = strcmp(strrchr(name, '.') ?: "", ".ko") ? MODULE_IS_COMPRESSED : 0;
     int fd = open(name, O_RDONLY);
-    if (syscall(SYS_finit_module, fd, "", flags) && errno != EEXIST) fail("load the module", name);
+    bool is_wanted = port_is_vsock() || !strstr(name, "vsock");
+    if (is_wanted && syscall(SYS_finit_module, fd, "", flags) && errno != EEXIST) fail("load the module", name);
     close(fd);
     unlink(name);
   }
@@ -118,6 +122,7 @@ int boot(void) {
   enter_image();
   mount_system();
   raise_loopback();
+  if (port_is_vsock()) return vsock_listen();
   int channel;
   for (int polls = 0; (channel = open_port()) < 0;) await_device(&polls, "the port " PORT_NAME);
   return channel;

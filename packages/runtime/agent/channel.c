@@ -25,6 +25,7 @@ struct unsent {
 };
 
 static int port;
+static bool on_vsock;
 static struct session *session;
 static uint8_t tag[TAG_BYTES];
 static bool aligned;
@@ -36,7 +37,13 @@ static int64_t give_up_at_ms, trim_at_ms;
 static void on_ready(void *);
 
 // Edge-triggered, because a port without a host is always ready.
-static void watch_port(void) { loop_watch(port, EPOLLET | EPOLLIN | (first_unsent ? EPOLLOUT : 0), on_ready, NULL); }
+static void watch_port(void) {
+  if (!on_vsock) loop_watch(port, EPOLLET | EPOLLIN | (first_unsent ? EPOLLOUT : 0), on_ready, NULL);
+}
+
+static ssize_t write_port(const uint8_t *bytes, size_t length) {
+  return on_vsock ? vsock_write(bytes, length) : write(port, bytes, length);
+}
 
 static void note_large_buffer(void) {
   trim_at_ms = loop_now_ms() + IDLE_TRIM_MS;
@@ -45,7 +52,7 @@ static void note_large_buffer(void) {
 
 static size_t write_some(const uint8_t *bytes, size_t length) {
   size_t written = 0;
-  for (ssize_t count; written < length && (count = write(port, bytes + written, length - written)) > 0;)
+  for (ssize_t count; written < length && (count = write_port(bytes + written, length - written)) > 0;)
     written += count;
   return written;
 }
@@ -169,7 +176,7 @@ static ssize_t read_more(void) {
   struct iovec vector[PAGES_PER_READ];
   for (size_t page = 0; page < pages; page++)
     vector[page] = (struct iovec){inbox + inbox_length + page * PAGE_BYTES, PAGE_BYTES};
-  return readv(port, vector, pages);
+  return on_vsock ? vsock_read(vector, pages) : readv(port, vector, pages);
 }
 
 static void on_ready(void *) {
@@ -205,6 +212,7 @@ void channel_tick(int64_t now_ms) {
 
 void channel_init(int fd) {
   port = fd;
+  if ((on_vsock = port_is_vsock())) vsock_init(fd, on_ready);
   inbox = allocate(inbox_capacity = INBOX_BYTES);
   watch_port();
 }

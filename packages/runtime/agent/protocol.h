@@ -5,6 +5,7 @@
 
 #define PROTOCOL_VERSION 1
 #define PORT_NAME "varve.agent"
+#define VSOCK_PORT 1
 #define RANDOM_FD 3
 
 #define PAYLOAD_MAX (4u << 20)
@@ -16,6 +17,12 @@
 #define BACKLOG_ITEM_COST 32
 
 #define WIRE __attribute__((packed))
+
+// Starts each vsock connection. The agent answers with its own count, as 8 bytes. Another stream starts at zero.
+struct WIRE resumption {
+  uint64_t stream, received;
+};
+#define CANNOT_RESUME UINT64_MAX
 
 enum frame_type {
   FRAME_BATCH = 1,

@@ -111,9 +111,7 @@ static void step_write(char **arguments) {
   check(write(fd, arguments[1], strlen(arguments[1])) >= 0 && close(fd) == 0);
 }
 
-static void step_network(char **arguments) {
-  check((*arguments[0] ? setns(open_or_fail(arguments[0], O_RDONLY), CLONE_NEWNET) : unshare(CLONE_NEWNET)) == 0);
-}
+static void step_network(char **arguments) { check(setns(open_or_fail(arguments[0], O_RDONLY), CLONE_NEWNET) == 0); }
 
 static void step_tap(char **arguments) {
   struct ifreq request = {.ifr_flags = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR};
@@ -166,6 +164,11 @@ static void step_enter(char **arguments) {
   check(errno == EINVAL && setresgid(uid, uid, uid) == 0 && setresuid(uid, uid, uid) == 0);
 }
 
+static void step_small_pages(char **arguments) {
+  (void)arguments;
+  check(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
+}
+
 static void step_filter(char **arguments) {
   (void)arguments;
   check(install_filter() == 0);
@@ -176,10 +179,23 @@ static const struct step {
   int argument_count;
   void (*take)(char **arguments);
 } STEPS[] = {
-    {"open", 2, step_open},     {"pipe", 2, step_pipe},     {"listen", 2, step_listen},   {"fork", 1, step_fork},
-    {"write", 2, step_write},   {"tap", 2, step_tap},       {"network", 1, step_network}, {"root", 2, step_root},
-    {"show", 2, step_show},     {"lend", 2, step_lend},     {"device", 2, step_device},   {"copy", 2, step_copy},
-    {"create", 1, step_create}, {"enter", 0, step_enter},   {"filter", 0, step_filter},   {NULL, 0, NULL},
+    {"open", 2, step_open},
+    {"pipe", 2, step_pipe},
+    {"listen", 2, step_listen},
+    {"fork", 1, step_fork},
+    {"write", 2, step_write},
+    {"network", 1, step_network},
+    {"tap", 2, step_tap},
+    {"root", 2, step_root},
+    {"show", 2, step_show},
+    {"lend", 2, step_lend},
+    {"device", 2, step_device},
+    {"create", 1, step_create},
+    {"copy", 2, step_copy},
+    {"enter", 0, step_enter},
+    {"small-pages", 0, step_small_pages},
+    {"filter", 0, step_filter},
+    {NULL, 0, NULL},
 };
 
 // Gives the words after the step.
@@ -205,8 +221,6 @@ int main(int argc, char **argv) {
   check(getrlimit(RLIMIT_CORE, &core) == 0);
   core.rlim_cur = core.rlim_max = core.rlim_max > 0;
   check(setrlimit(RLIMIT_CORE, &core) == 0);
-  // A huge page would make one written byte cost, and be captured as, 2 MiB.
-  check(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
 
   char **words = argv + 1, **end = argv + argc;
   while (words < end && strcmp(*words, "--")) words = take_step(words, end);

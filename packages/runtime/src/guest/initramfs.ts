@@ -4,7 +4,15 @@ import { codeOf, RuntimeError } from "../errors.ts";
 
 const AGENT_PATH = join(import.meta.dirname, "../../build/varve-agent");
 /** One that `modules.dep` does not list is taken to be built in. */
-const MODULES = ["virtio_mmio", "virtio_console", "virtio_blk", "virtio_balloon", "virtio_net", "ext4"];
+const MODULES = [
+  "virtio_mmio",
+  "virtio_console",
+  "virtio_blk",
+  "virtio_balloon",
+  "virtio_net",
+  "vmw_vsock_virtio_transport",
+  "ext4",
+];
 
 interface Member {
   readonly name: string;

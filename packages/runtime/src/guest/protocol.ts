@@ -2,6 +2,7 @@
 
 export const AGENT_PROTOCOL_VERSION = 1;
 export const AGENT_PORT_NAME = "varve.agent";
+export const AGENT_VSOCK_PORT = 1;
 /** The agent keeps /dev/urandom open here. */
 export const RANDOM_FD = 3;
 

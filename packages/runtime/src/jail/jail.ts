@@ -1,10 +1,11 @@
 import { once } from "node:events";
-import { closeSync, constants, fstatSync, openSync } from "node:fs";
+import { closeSync, constants, fstatSync, openSync, type Stats } from "node:fs";
 import { type FileHandle, open, writeFile } from "node:fs/promises";
 import { connect, type OnReadOpts, Socket } from "node:net";
 import { join } from "node:path";
 import type { ProcessHandle } from "@varve/native";
 import { RuntimeError } from "../errors.ts";
+import { syncPath } from "../host/files.ts";
 import type { MemoryUse } from "../vmm/vmm.ts";
 import type { Cgroup } from "./cgroup.ts";
 import { OutputTail } from "./output-tail.ts";
@@ -61,13 +62,17 @@ export class Jail {
     return connected(() => dial(this.#inside(name)));
   }
 
-  /** Opens a file in the VMM's root, which may have put a link or a pipe in its place. */
+  /** Opens a file in the VMM's root, which may have put a link, a pipe or a device in its place. */
   async openInside(name: string, bytesMax: number, flags = constants.O_RDONLY): Promise<FileHandle> {
-    const file = await open(this.#inside(name), flags | constants.O_NOFOLLOW | constants.O_NONBLOCK);
-    const status = fstatSync(file.fd);
-    if (status.isFile() && status.size <= bytesMax) return file;
-    await file.close();
+    using entry = pin(this.#inside(name));
+    if (entry.status.isFile() && entry.status.size <= bytesMax) return await open(entry.path, flags);
     throw new RuntimeError("VM_FAILED", `The VMM's ${name} is not a plain file of at most ${bytesMax} bytes.`);
+  }
+
+  /** Writes back what the host caches of a block device in the VMM's root. It does nothing to any other file. */
+  async flushDevice(name: string): Promise<void> {
+    using entry = pin(this.#inside(name));
+    if (entry.status.isBlockDevice()) await syncPath(entry.path);
   }
 
   /** Copies, so that the VMM never holds a file of the host's. */
@@ -115,16 +120,17 @@ export class Jail {
   }
 }
 
-/** Goes through a descriptor, because an address holds only 108 bytes, and because a link must not be followed. */
-function dial(path: string, onread?: OnReadOpts): Socket {
+/** Holds a directory's entry without opening or following it. Its `path` is short, and cannot come to mean another. */
+function pin(path: string): Disposable & { readonly path: string; readonly status: Stats } {
   const fd = openSync(path, O_PATH | constants.O_NOFOLLOW);
-  try {
-    if (!fstatSync(fd).isSocket()) throw new Error(`${path} is not a socket.`);
-    // Node makes the call at once, and only reports on it later.
-    return connect({ path: `/proc/self/fd/${fd}`, onread }).on("error", () => {});
-  } finally {
-    closeSync(fd);
-  }
+  return { path: `/proc/self/fd/${fd}`, status: fstatSync(fd), [Symbol.dispose]: () => closeSync(fd) };
+}
+
+function dial(path: string, onread?: OnReadOpts): Socket {
+  using entry = pin(path);
+  if (!entry.status.isSocket()) throw new Error(`${path} is not a socket.`);
+  // Node makes the call at once, and only reports on it later.
+  return connect({ path: entry.path, onread }).on("error", () => {});
 }
 
 async function connected(start: () => Socket): Promise<Socket> {

@@ -21,8 +21,7 @@ const EXIT_MS = 5000;
 export interface JailPlan {
   readonly directory: string;
   readonly limits: CgroupLimits;
-  /** By default a new one. */
-  readonly networkNamespace: string | undefined;
+  readonly networkNamespace: string;
   /** Taken on the host, before the VMM's process exists. */
   readonly before: readonly Step[];
   /** The tmpfs that becomes its root, by a path in `directory`, and its room beside what is copied in. */
@@ -68,9 +67,10 @@ export class Jails {
       ["pipe", LOG_PIPE, 2],
       ...plan.before,
       ["write", "/proc/self/oom_score_adj", OOM_SCORE],
+      ["small-pages"],
       ...cgroup.entry,
-      ["network", plan.networkNamespace ?? ""],
-      ["root", root.path, `mode=755,size=${root.freeBytes + copiedBytes},nr_inodes=${ROOT_FILES_MAX}`],
+      ["network", plan.networkNamespace],
+      ["root", root.path, `mode=755,huge=never,size=${root.freeBytes + copiedBytes},nr_inodes=${ROOT_FILES_MAX}`],
       ...plan.inside,
     ];
     using launched = await launch(directory, steps, plan.command);

@@ -18,7 +18,7 @@ export type Step =
   /** Goes on as the first process of a new PID namespace, which also gives the jail its user ID. */
   | readonly ["fork", unifiedCgroup: string]
   | readonly ["write", path: string, text: string]
-  /** Joins a network namespace, or with no path makes one. */
+  /** Joins a network namespace. */
   | readonly ["network", path: string]
   /** Makes a mount namespace, and in it a tmpfs to build the jail in. */
   | readonly ["root", path: string, options: string]
@@ -28,6 +28,8 @@ export type Step =
   | readonly ["create", path: string]
   /** Makes the tmpfs the root, and becomes the jail's user. */
   | readonly ["enter"]
+  /** Turns huge pages off, with which one written byte would cost, and be captured as, 2 MiB. */
+  | readonly ["small-pages"]
   /** Installs launcher/filter.c. */
   | readonly ["filter"];
 

@@ -1,8 +1,8 @@
 import type { Attachment } from "@varve/ublk";
 import type { Merge } from "../snapshots/chains.ts";
+import type { Range } from "../vmm/page-map.ts";
 import type { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
-import type { Range } from "./page-map.ts";
 import { prepareSeal } from "./salvage.ts";
 
 /** A machine's disk or drive in the block daemon, spoken of in blobs. */

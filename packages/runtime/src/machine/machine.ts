@@ -8,13 +8,13 @@ import type { Guest } from "../guest/index.ts";
 import { isAtLimit, type Merge, withMerge } from "../snapshots/chains.ts";
 import type { MergeTaker } from "../snapshots/compactor.ts";
 import type { MachineRecord } from "../store/machine-records.ts";
+import type { Range } from "../vmm/page-map.ts";
 import type { Vm } from "../vmm/vmm.ts";
 import { AgentLink, type Identity } from "./agent-link.ts";
 import { explainCaptureFailure, freezeDisk, saveMemory } from "./capture.ts";
 import { MachineDisk } from "./disk.ts";
 import type { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
-import { type Range, readPageMap } from "./page-map.ts";
 import { Rack } from "./rack.ts";
 import { saveTrace } from "./traces.ts";
 
@@ -93,8 +93,6 @@ export class Machine implements MergeTaker, AsyncDisposable {
         await this.#rack.mountAll();
         await guest.afterBoot();
       }
-      // Asked now, so that a capture need not.
-      this.vm.memory().catch(() => {});
       return guest;
     } catch (error) {
       const died = await Promise.race([
@@ -159,8 +157,8 @@ export class Machine implements MergeTaker, AsyncDisposable {
   }
 
   /** Since its launch. */
-  async touchedMemory(): Promise<Range[]> {
-    return (await readPageMap(await this.vm.memory())).touched;
+  touchedMemory(): Promise<Range[]> {
+    return this.vm.touchedMemory();
   }
 
   /** Since its launch. It can be asked once. */
@@ -240,6 +238,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
     if (last) undo.move();
     // The capture stands even if the VM has died since, which is reported by itself.
     await undo.disposeAsync().catch(() => {});
+    if (saved && !last) await this.vm.confirmSave().catch(() => {});
   }
 
   async #deferFlushes(on: boolean): Promise<void> {

@@ -4,7 +4,7 @@ import { blobsOf, type Content } from "../content.ts";
 import { keys } from "../repository/documents.ts";
 import type { Store } from "../store/store.ts";
 import { sha256 } from "../store/transfers.ts";
-import type { Range } from "./page-map.ts";
+import type { Range } from "../vmm/page-map.ts";
 import { loadTrace } from "./traces.ts";
 
 /** Has the block daemon get ahead of a starting VM, by what earlier starts read. A start never waits for this. */

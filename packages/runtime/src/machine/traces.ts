@@ -3,7 +3,7 @@ import { readFile } from "node:fs/promises";
 import { z } from "zod";
 import type { Blobs } from "../store/blobs.ts";
 import type { Store } from "../store/store.ts";
-import type { Range } from "./page-map.ts";
+import type { Range } from "../vmm/page-map.ts";
 
 const TRACE_VERSION = 1;
 /** Past these, prefetching would only be a download. */

@@ -6,17 +6,19 @@ import type { CgroupLimits } from "../jail/cgroup.ts";
 import type { Jail } from "../jail/jail.ts";
 import type { Jails } from "../jail/jails.ts";
 import type { Step } from "../jail/launcher.ts";
-import type { Vm, VmDisk, VmShape } from "./vmm.ts";
+import type { Vm, VmShape } from "./vmm.ts";
 
 /** Each has this name in every jail, since a snapshot may hold it. */
 export const DISKS = ["root", "rack"] as const;
 export const STATE_FILE = "state";
 export const STATE_BYTES_MAX = 16 << 20;
+/** What a VMM says of its memory must not send the server through a whole address space. */
+export const MEMORY_BYTES_MAX = 2 ** 42;
 
-/** For the VMM itself, its translated code and its sockets' buffers. */
-const OVERHEAD_BYTES = 384 << 20;
-/** For page tables, and for enough page cache that a full guest does not thrash. */
-const OVERHEAD_SHARE = 1 / 16;
+/** For the VMM itself and its sockets' buffers. */
+const OVERHEAD_BYTES = 256 << 20;
+/** For translated code, for page tables, and for enough page cache that a full guest does not thrash. */
+const OVERHEAD_SHARE = 1 / 8;
 /** QEMU has up to 64 for its disks. */
 const THREADS_BESIDE_CPUS = 96;
 
@@ -29,8 +31,9 @@ export function limitsFor({ memoryMiB, cpuCount }: VmShape, extraBytes = 0): Cgr
   return { memoryBytes, cores: cpuCount + 1, threads: cpuCount + THREADS_BESIDE_CPUS };
 }
 
-export function diskStep(name: (typeof DISKS)[number], { path, frontEnd }: VmDisk): Step {
-  return [frontEnd === "ublk" ? "device" : "lend", path, name];
+export function diskSteps({ disk: root, rack }: VmShape): Step[] {
+  const disks = { root, rack };
+  return DISKS.map((name) => [disks[name].frontEnd === "ublk" ? "device" : "lend", disks[name].path, name]);
 }
 
 /** Of the names in a VM's directory, the one that tells whose it is. */

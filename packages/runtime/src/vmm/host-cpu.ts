@@ -5,6 +5,8 @@ export interface HostCpu {
   /** Why that accelerator. */
   readonly reason: string;
   readonly tscKHz: number | undefined;
+  readonly vendor: string;
+  readonly flags: readonly string[];
 }
 
 /** Judges KVM by the CPU's flags. Some virtual hosts show /dev/kvm without them, and opening it there is unsafe. */
@@ -15,9 +17,12 @@ export function inspectHostCpu(
   // Linux derives BogoMIPS from the counter's rate, while "cpu MHz" follows frequency scaling.
   const bogomips = Number(/^bogomips\s*:\s*([\d.]+)/m.exec(cpuinfo)?.[1]);
   const tscKHz = bogomips > 0 ? Math.round(bogomips * 500) : undefined;
-  if (process.env.VARVE_EMULATE === "1") return { accelerator: "tcg", reason: "VARVE_EMULATE is 1", tscKHz };
-  const flag = /^flags\s*:.*\s(vmx|svm)(?:\s|$)/m.exec(cpuinfo)?.[1];
-  if (!flag) return { accelerator: "tcg", reason: "the CPU has neither vmx nor svm", tscKHz };
-  if (!hasKvmNode()) return { accelerator: "tcg", reason: `the CPU has ${flag}, but there is no /dev/kvm`, tscKHz };
-  return { accelerator: "kvm", reason: `the CPU has ${flag}`, tscKHz };
+  const field = (name: string): string => new RegExp(`^${name}\\s*: (.*)`, "m").exec(cpuinfo)?.[1] ?? "";
+  const cpu = { tscKHz, vendor: field("vendor_id"), flags: field("flags").split(" ").sort() };
+  const emulated = (reason: string): HostCpu => ({ ...cpu, accelerator: "tcg", reason });
+  if (process.env.VARVE_EMULATE === "1") return emulated("VARVE_EMULATE is 1");
+  const flag = cpu.flags.find((name) => name === "vmx" || name === "svm");
+  if (!flag) return emulated("the CPU has neither vmx nor svm");
+  if (!hasKvmNode()) return emulated(`the CPU has ${flag}, but there is no /dev/kvm`);
+  return { ...cpu, accelerator: "kvm", reason: `the CPU has ${flag}` };
 }

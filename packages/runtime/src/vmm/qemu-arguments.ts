@@ -14,30 +14,31 @@ const SOCKETS = ["qmp", "agent", "console"] as const;
 const [MEMORY_FD, STATE_FD, TAP_FD, FIRST_SOCKET_FD] = [0, 4, 9, 10];
 
 /** A smaller cache of translated code saves memory, but at 32 MiB Python runs three times slower. */
-const TRANSLATION_CACHE_MIB = 64;
+const translationCacheMiB = (memoryMiB: number): number => Math.min(Math.max(48, Math.floor(memoryMiB / 16)), 512);
 
-export function cpuArguments(cpu: HostCpu): { accelerator: string; model: string; without: readonly string[] } {
-  if (cpu.accelerator === "kvm") return { accelerator: "kvm", model: "host", without: ["vmx", "svm"] };
+export function cpuArguments(cpu: HostCpu): { model: string; without: readonly string[] } {
+  if (cpu.accelerator === "kvm") return { model: "host", without: ["vmx", "svm"] };
   // Emulated, `rep movsb` moves one byte at a time, and a fifth level of page tables slows every miss.
   const without = ["erms", "fsrm", "la57", "svm"];
-  return { accelerator: `tcg,tb-size=${TRANSLATION_CACHE_MIB}`, model: "max", without };
+  return { model: "max", without };
 }
 
-function diskArguments(name: (typeof DISKS)[number], disk: VmDisk | undefined): string[] {
-  const backend = disk && {
+function diskArguments(name: (typeof DISKS)[number], disk: VmDisk): string[] {
+  const node = {
+    "node-name": name,
     driver: disk.frontEnd === "ublk" ? "host_device" : "file",
     filename: name,
     locking: "off",
     cache: { direct: true },
     discard: "unmap",
   };
-  const node = { "node-name": name, ...(backend ?? { driver: "null-co", "read-zeroes": true }) };
   const device = `virtio-blk-device,id=${name},drive=${name},write-zeroes=off,werror=enospc`;
   return ["-blockdev", JSON.stringify(node), "-device", device];
 }
 
 function machineArguments(shape: VmShape, cpu: HostCpu, memoryBackend: string): string[] {
-  const { accelerator, model, without } = cpuArguments(cpu);
+  const { model, without } = cpuArguments(cpu);
+  const accelerator = cpu.accelerator === "kvm" ? "kvm" : `tcg,tb-size=${translationCacheMiB(shape.memoryMiB)}`;
   return [
     ["-name", `varve-${basename(shape.directory)}`],
     ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"],

@@ -3,7 +3,7 @@ import { z } from "zod";
 import { allOrFirstFailure } from "../async/settle.ts";
 import { RuntimeError } from "../errors.ts";
 import type { Jail } from "../jail/jail.ts";
-import { DISKS, STATE_BYTES_MAX, STATE_FILE } from "./confinement.ts";
+import { DISKS, MEMORY_BYTES_MAX, STATE_BYTES_MAX, STATE_FILE } from "./confinement.ts";
 import { JailedVm } from "./jailed-vm.ts";
 import { anonymousPages, type MemoryRegion, type Range, readPageMap } from "./page-map.ts";
 import { holdWrites, untilSilent } from "./qemu-port.ts";
@@ -12,9 +12,6 @@ import type { ChangedPages, DiskLimits, Vm } from "./vmm.ts";
 
 /** Plain RAM at any memory size, above the firmware's windows. */
 const PROBE_ADDRESS = 0x100000;
-
-/** What a VMM says of itself must not send the server through a whole address space. */
-const MEMORY_BYTES_MAX = 2 ** 42;
 
 const memorySizeSchema = z.object({ "base-memory": z.int().positive().max(MEMORY_BYTES_MAX) });
 
@@ -37,7 +34,7 @@ export class QemuVm extends JailedVm implements Vm {
   async connectAgent(): Promise<Socket> {
     this.#agent = await this.jail.connect("agent");
     // Asked after the guest's first answer, so that neither its start nor a capture waits for it.
-    return this.#agent.pause().once("data", () => this.memory().catch(() => {}));
+    return this.#agent.pause().once("data", () => this.#region().catch(() => {}));
   }
 
   async stop(): Promise<void> {
@@ -58,7 +55,7 @@ export class QemuVm extends JailedVm implements Vm {
   }
 
   async save(statePath: string, store: (pages: ChangedPages) => Promise<void>): Promise<Range[]> {
-    const region = await this.memory();
+    const region = await this.#region();
     const saveState = async (): Promise<void> => {
       // Despite its name this needs no Xen, and it is the one command that leaves out privately mapped memory.
       await this.#qmp.execute("xen-save-devices-state", { filename: STATE_FILE, live: false });
@@ -77,10 +74,10 @@ export class QemuVm extends JailedVm implements Vm {
   async confirmSave(): Promise<void> {}
 
   async touchedMemory(): Promise<Range[]> {
-    return (await readPageMap(await this.memory())).touched;
+    return (await readPageMap(await this.#region())).touched;
   }
 
-  async memory(): Promise<MemoryRegion> {
+  async #region(): Promise<MemoryRegion> {
     if (this.#memory) return this.#memory;
     const [mapping, size] = await Promise.all([
       this.#qmp.execute("human-monitor-command", { "command-line": `gpa2hva 0x${PROBE_ADDRESS.toString(16)}` }),

@@ -9,8 +9,8 @@ import { findProgram } from "../host/programs.ts";
 import { type JailPlan, Jails, provide } from "../jail/jails.ts";
 import type { Step } from "../jail/launcher.ts";
 import { whyIncompatible } from "./compatibility.ts";
-import { adoptVms, diskStep, limitsFor, STATE_BYTES_MAX, STATE_FILE } from "./confinement.ts";
-import { type HostCpu, inspectHostCpu } from "./host-cpu.ts";
+import { adoptVms, diskSteps, limitsFor, STATE_BYTES_MAX, STATE_FILE } from "./confinement.ts";
+import type { HostCpu } from "./host-cpu.ts";
 import {
   bootArguments,
   cpuArguments,
@@ -78,7 +78,7 @@ export class Qemu implements Vmm {
         : `QEMU ${identity.version} under software emulation, as ${cpu.reason}. Emulation is slow, and QEMU does not count it as a security boundary.`;
   }
 
-  static async open(cpu = inspectHostCpu()): Promise<Qemu> {
+  static async open(cpu: HostCpu): Promise<Qemu> {
     const program = realpathSync(findProgram("qemu-system-x86_64"));
     return new Qemu(program, cpu, await identify(program, cpu));
   }
@@ -87,12 +87,12 @@ export class Qemu implements Vmm {
     return whyIncompatible(saved, this.identity);
   }
 
-  boot(request: BootRequest): Promise<Vm> {
+  async boot(request: BootRequest): Promise<Vm> {
     const files = [provide(request.kernelPath, "kernel"), provide(request.initramfsPath, "initramfs")];
     return this.#launch(request, bootArguments(request, this.#cpu), [], files);
   }
 
-  load(request: LoadRequest): Promise<Vm> {
+  async load(request: LoadRequest): Promise<Vm> {
     return this.#launch(request, loadArguments(request, this.#cpu), snapshotSteps(request), []);
   }
 
@@ -101,8 +101,7 @@ export class Qemu implements Vmm {
   }
 
   #launch(shape: VmShape, args: string[], descriptors: Step[], files: Step[]): Promise<Vm> {
-    const inside: Step[] = [tapStep, ...this.#installation, ...files, diskStep("root", shape.disk)];
-    if (shape.rack) inside.push(diskStep("rack", shape.rack));
+    const inside: Step[] = [tapStep, ...this.#installation, ...files, ...diskSteps(shape)];
     if (this.#cpu.accelerator === "kvm") inside.push(["device", "/dev/kvm", "dev/kvm"]);
     inside.push(["create", STATE_FILE], ["enter"], ["filter"]);
     const plan: JailPlan = {

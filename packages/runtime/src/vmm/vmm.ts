@@ -1,7 +1,7 @@
 import type { Duplex } from "node:stream";
 import type { FrontEnd } from "@varve/ublk";
 import { z } from "zod";
-import type { MemoryRegion, Range } from "./page-map.ts";
+import type { Range } from "./page-map.ts";
 
 /** What saved a machine's state, and so what it takes to load it. */
 export const vmmIdentitySchema = z.object({
@@ -33,10 +33,10 @@ export interface VmShape {
   readonly memoryMiB: number;
   /** The guest's /dev/vda. */
   readonly disk: VmDisk;
-  /** The guest's /dev/vdb. By default an empty disk. */
-  readonly rack?: VmDisk;
-  /** The path of a namespace that holds the tap. By default a new one, which leads nowhere. */
-  readonly networkNamespace?: string;
+  /** The guest's /dev/vdb. */
+  readonly rack: VmDisk;
+  /** The path of a namespace that holds the tap. */
+  readonly networkNamespace: string;
 }
 
 export interface BootRequest extends VmShape {
@@ -100,9 +100,8 @@ export interface Vm {
   save(statePath: string, store: (pages: ChangedPages) => Promise<void>): Promise<Range[]>;
   /** Says that the last `save` is on record. Until then, the next one has its pages too. */
   confirmSave(): Promise<void>;
-  /** What it has read or written since its launch. */
+  /** What a restored VM has read or written since its launch. */
   touchedMemory(): Promise<Range[]>;
-  memory(): Promise<MemoryRegion>;
   /** Replaces the limits. A VM starts with none, whatever its snapshot's had. */
   limitDisks(limits: DiskLimits): Promise<void>;
   console(): VmConsole;

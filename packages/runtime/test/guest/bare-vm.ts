@@ -12,7 +12,7 @@ import { buildInitramfs } from "../../src/guest/initramfs.ts";
 import { AGENT_PORT_NAME } from "../../src/guest/protocol.ts";
 
 const run = promisify(execFile);
-const KERNEL = join(process.env.VARVE_CACHE_DIR ?? ".varve", "kernel");
+export const KERNEL = join(process.env.VARVE_CACHE_DIR ?? ".varve", "kernel");
 const BUSYBOX = "/bin/busybox";
 const KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 reboot=t pci=off tsc=reliable no_timer_check mitigations=off";
 
@@ -24,7 +24,7 @@ export interface BareVm extends AsyncDisposable {
   signal(signal: "SIGSTOP" | "SIGCONT"): void;
 }
 
-async function makeDisk(directory: string, files: Record<string, string>): Promise<string> {
+export async function makeDisk(directory: string, files: Record<string, string>, sizeMiB = 1024): Promise<string> {
   const [root, disk] = [join(directory, "root"), join(directory, "disk")];
   await mkdir(join(root, "bin"), { recursive: true });
   await copyFile(BUSYBOX, join(root, "bin/busybox"));
@@ -34,9 +34,9 @@ async function makeDisk(directory: string, files: Record<string, string>): Promi
     await mkdir(dirname(join(root, path)), { recursive: true });
     await writeFile(join(root, path), text);
   }
-  await run("/sbin/mke2fs", ["-q", "-t", "ext4", "-b", "4096", "-d", root, disk, "1G"]);
+  await run("/sbin/mke2fs", ["-q", "-t", "ext4", "-b", "4096", "-d", root, disk, `${sizeMiB}M`]);
   // Leaves the file system room to grow.
-  await truncate(disk, 2 * 2 ** 30);
+  await truncate(disk, 2 * sizeMiB * 2 ** 20);
   return disk;
 }
 

@@ -1,1 +1,0 @@
-export { type Range, readPageMap } from "../vmm/page-map.ts";

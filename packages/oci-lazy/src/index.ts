@@ -27,3 +27,4 @@ export {
 } from "./publish/publish.ts";
 export { type ImageReference, parseImageReference } from "./reference.ts";
 export { resolveAccess } from "./registry/access.ts";
+export { findCredentials } from "./registry/credentials.ts";

@@ -19,9 +19,10 @@ function checkedPath(name: string): string {
   return tidy(name);
 }
 
-function pathBelow(source: string, path: string): string | undefined {
-  if (source === "" || path === source) return path.slice(source.length);
-  return path.startsWith(`${source}/`) ? path.slice(source.length + 1) : undefined;
+/** The path itself, and then each directory above it, down to the root. */
+function* upwards(path: string): Generator<string> {
+  for (let end = path.length; end > 0; end = path.lastIndexOf("/", end - 1)) yield path.slice(0, end);
+  yield "";
 }
 
 function entryOf(header: Header, origin: string, path: string, content: AsyncIterable<Uint8Array>): Entry | undefined {
@@ -41,8 +42,8 @@ export async function* archiveEntries(
   bytes: AsyncIterable<Uint8Array>,
   sources: readonly string[],
 ): AsyncGenerator<Entry> {
-  const roots = sources.map(tidy);
-  const unseen = new Set(roots.filter((root) => root !== ""));
+  const roots = new Set(sources.map(tidy));
+  const unseen = roots.difference(new Set([""]));
   const budget = new Budget();
   const links = new Set<string>();
   let linkCharacters = 0;
@@ -55,17 +56,17 @@ export async function* archiveEntries(
       if (!Number.isSafeInteger(header.size) || header.size < 0) throw new Error("an entry has no valid size");
       budget.spend(header.size);
       const origin = checkedPath(header.name);
-      for (let above = posix.dirname(origin); links.size > 0 && above !== "."; above = posix.dirname(above)) {
-        if (links.has(above)) throw cannotCopy(`The archive puts ${shown(origin)} behind a link of its own.`);
-      }
+      if (links.size > 0 && upwards(origin).some((above) => above !== origin && links.has(above)))
+        throw cannotCopy(`The archive puts ${shown(origin)} behind a link of its own.`);
       if (header.type === "symlink") {
         links.add(origin);
         linkCharacters += origin.length;
         if (linkCharacters > LINK_CHARACTERS_MAX) throw cannotCopy("The archive has too many links. Split it.");
       }
-      const root = roots.find((root) => pathBelow(root, origin) !== undefined);
+      const root = upwards(origin).find((above) => roots.has(above));
       const content = member as AsyncIterable<Uint8Array>;
-      const entry = root === undefined ? undefined : entryOf(header, origin, pathBelow(root, origin) ?? "", content);
+      const entry =
+        root === undefined ? undefined : entryOf(header, origin, posix.relative(`/${root}`, `/${origin}`), content);
       unseen.delete(root ?? "");
       if (entry) yield entry;
       member.resume();
@@ -80,6 +81,6 @@ export async function* archiveEntries(
 }
 
 /** The parser's own errors have no code. */
-export function explained(error: unknown): unknown {
+function explained(error: unknown): unknown {
   return codeOf(error) ? error : cannotCopy(`The uploaded files are not a valid tar archive: ${messageOf(error)}`);
 }

@@ -1,6 +1,7 @@
 #!/usr/bin/env node
 import { Command } from "commander";
 import { addAuthCommands } from "./commands/auth.ts";
+import { addBuildCommands } from "./commands/build.ts";
 import { addCompletionCommands } from "./commands/completion.ts";
 import { addDiskCommands } from "./commands/disk.ts";
 import { addExecCommands } from "./commands/exec.ts";
@@ -38,6 +39,7 @@ addSandboxCommands(program.commandsGroup("Sandboxes:"));
 addExecCommands(program.commandsGroup("Inside a sandbox:"));
 addSnapshotCommands(program.commandsGroup("Templates and storage:"));
 addKeyCommands(program);
+addBuildCommands(program);
 addStorageCommands(program);
 addImageCommands(program.commandsGroup("With no server:"));
 addLayerCommands(program);

@@ -87,6 +87,8 @@ export async function startReclaim(channel: Channel): Promise<void> {
     await write(channel, [[`${OWN_CGROUP}/cgroup.procs`, pid]]);
   }
   await write(channel, [["/sys/module/page_reporting/parameters/page_reporting_order", REPORTING_ORDER]]);
+  // Compacting ahead of need wakes an idle guest twice a second, and each page that it moves stops being shared.
+  await write(channel, [["/proc/sys/vm/compaction_proactiveness", 0]]);
   await write(channel, damonSettings(ram.slice(0, RAM_RANGES_MAX)));
 }
 

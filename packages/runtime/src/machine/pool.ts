@@ -10,7 +10,7 @@ import type { Machine } from "./machine.ts";
 
 /** Creates this close together count as one burst. */
 const BURST_MS = 2000;
-/** How long a burst, and any use at all, keeps a pool at its size. */
+/** How long a burst keeps a pool at its size, and any use at all keeps one VM in it. */
 const BURST_MEMORY_MS = 60_000;
 const USE_MEMORY_MS = 600_000;
 const MACHINES_PER_POOL_MAX = 64;
@@ -179,9 +179,11 @@ export class WarmPools implements AsyncDisposable {
   #target(id: string, pool: Pool): number {
     const snapshot = this.#host.store.snapshots.get(id);
     const now = Date.now();
-    const inUse = id === this.#options.standing() || now - pool.usedAt < USE_MEMORY_MS;
+    const idleMs = id === this.#options.standing() ? 0 : now - pool.usedAt;
     if (this.#host.capacity.isTight) return 0;
-    if (!snapshot?.content.memory || !inUse || !(pool.popular || snapshot.kind === "template")) return 0;
+    if (!snapshot?.content.memory || idleMs >= USE_MEMORY_MS || !(pool.popular || snapshot.kind === "template"))
+      return 0;
+    if (idleMs >= BURST_MEMORY_MS) return 1;
     return Math.max(this.#options.size, now - pool.burst.at < BURST_MEMORY_MS ? pool.burst.size : 0);
   }
 

@@ -1,3 +1,4 @@
+import { addTemplateRoutes } from "../templates/template-routes.ts";
 import type { Api, RouteContext } from "./api.ts";
 import { addCreateRoutes } from "./create-routes.ts";
 import { addJobRoutes } from "./job-routes.ts";
@@ -15,6 +16,7 @@ export function addRoutes(api: Api, context: RouteContext): void {
   addMetricsRoutes(api, context);
   addLogRoutes(api, context);
   addSnapshotRoutes(api, context);
+  addTemplateRoutes(api, context);
   addNodeRoutes(api, context);
   addJobRoutes(api, context);
   refuseSecrets(api);

@@ -1,8 +1,8 @@
 import { z } from "zod";
 import { teamFilter } from "../keys/caller.ts";
-import { meaningsOf, ownTemplate, qualifyName, usableTemplate } from "../keys/names.ts";
+import { meaningsOf, qualifyName, usableTemplate } from "../keys/names.ts";
 import { ownSandbox } from "../keys/sandboxes.ts";
-import { type Api, noContent, type RouteContext } from "./api.ts";
+import type { Api, RouteContext } from "./api.ts";
 import { pageFields, pageToken, reference, sandboxParameter } from "./requests.ts";
 import { snapshotSchema, snapshotView } from "./views.ts";
 
@@ -54,35 +54,5 @@ export function addSnapshotRoutes(api: Api, { runtime: { sandboxes, snapshots } 
       },
     },
     async ({ params, caller }) => snapshotView(await usableTemplate(snapshots, caller, params.snapshotID)),
-  );
-
-  api.get(
-    "/templates/aliases/:alias",
-    {
-      schema: {
-        summary: "Look up a template's name",
-        params: z.object({ alias: z.string() }),
-        response: { 200: z.object({ templateID: z.string(), public: z.boolean() }) },
-      },
-    },
-    async ({ params, caller }) => {
-      const template = await usableTemplate(snapshots, caller, params.alias);
-      return { templateID: template.id, public: template.public };
-    },
-  );
-
-  api.delete(
-    "/templates/:templateID",
-    {
-      schema: {
-        summary: "Delete a template or a snapshot",
-        params: z.object({ templateID: z.string() }),
-        response: { 204: noContent },
-      },
-    },
-    async ({ params, caller }, reply) => {
-      await snapshots.delete((await ownTemplate(snapshots, caller, params.templateID)).id);
-      return reply.code(204).send();
-    },
   );
 }

@@ -36,14 +36,19 @@ export function templateNamed({ builds, snapshots }: Runtime, name: string): Tem
 
 /** By its ID, its name, or a snapshot's ID. A tag in the reference is ignored. */
 export async function findTemplate(runtime: Runtime, caller: Caller, reference: string): Promise<Template | undefined> {
-  for (const meaning of meaningsOf(caller, reference)) {
-    // This also asks the repository for what another server has published.
-    const snapshot = await unlessNotFound(runtime.snapshots.get(meaning));
-    const name = runtime.builds.tags.templateOf(snapshot?.id === meaning ? (snapshot.names[0] ?? "") : meaning);
+  const { snapshots, builds } = runtime;
+  const meanings = meaningsOf(caller, reference);
+  const known = (meaning: string): Template | undefined => {
+    const snapshot = snapshots.known(meaning);
+    const name = builds.tags.templateOf(snapshot?.id === meaning ? (snapshot.names[0] ?? "") : meaning);
     const template = name === undefined ? undefined : templateNamed(runtime, name);
-    if (template) return mayUse(caller, template) ? template : undefined;
-  }
-  return undefined;
+    return template && mayUse(caller, template) ? template : undefined;
+  };
+  const found = meanings.map(known).find(Boolean);
+  if (found) return found;
+  // Another server may have published it.
+  for (const meaning of meanings) await unlessNotFound(snapshots.get(meaning));
+  return meanings.map(known).find(Boolean);
 }
 
 export async function visibleTemplate(runtime: Runtime, caller: Caller, reference: string): Promise<Template> {

@@ -1,7 +1,7 @@
 import { blobsOf, type Content } from "../content.ts";
 import { Batch } from "../guest/batch.ts";
-import type { Guest } from "../guest/index.ts";
 import { makeDirectories, ROOT_OWNER } from "../guest/directories.ts";
+import type { Guest } from "../guest/index.ts";
 import { AT, O, SYS } from "../guest/linux.ts";
 import { SYSTEM_DRIVE } from "../host/system-drive.ts";
 import type { Host } from "../machine/host.ts";
@@ -31,7 +31,10 @@ export interface WorkshopOptions {
 function uncoverRun(): Batch {
   const batch = new Batch();
   const { path } = SYSTEM_DRIVE;
-  const drive = batch.call(SYS.open_tree, [AT.FDCWD, path, OPEN_TREE_CLONE | O.CLOEXEC], { opens: "for-batch", tolerate: "any" });
+  const drive = batch.call(SYS.open_tree, [AT.FDCWD, path, OPEN_TREE_CLONE | O.CLOEXEC], {
+    opens: "for-batch",
+    tolerate: "any",
+  });
   batch.call(SYS_UMOUNT, ["/run", MNT_DETACH], { subject: "/run" });
   makeDirectories(batch, path, ROOT_OWNER);
   batch.call(SYS_MOVE_MOUNT, [drive, "", AT.FDCWD, path, MOVE_MOUNT_F_EMPTY_PATH], { tolerate: "any" });

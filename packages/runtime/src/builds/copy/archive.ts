@@ -25,6 +25,14 @@ function* upwards(path: string): Generator<string> {
   yield "";
 }
 
+async function* contentOf(member: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+  try {
+    yield* member;
+  } catch (error) {
+    throw explained(error);
+  }
+}
+
 function entryOf(header: Header, origin: string, path: string, content: AsyncIterable<Uint8Array>): Entry | undefined {
   const { type, mode = 0o644, uid = 0, gid = 0, size = 0, linkname, mtime } = header;
   const modifiedAt = mtime && mtime.getTime() >= 0 ? mtime : new Date(0);
@@ -64,7 +72,7 @@ export async function* archiveEntries(
         if (linkCharacters > LINK_CHARACTERS_MAX) throw cannotCopy("The archive has too many links. Split it.");
       }
       const root = upwards(origin).find((above) => roots.has(above));
-      const content = member as AsyncIterable<Uint8Array>;
+      const content = contentOf(member as AsyncIterable<Uint8Array>);
       const entry =
         root === undefined ? undefined : entryOf(header, origin, posix.relative(`/${root}`, `/${origin}`), content);
       unseen.delete(root ?? "");

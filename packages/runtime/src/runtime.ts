@@ -212,8 +212,12 @@ export class Runtime implements AsyncDisposable {
   /** Pauses every running sandbox, and gives how many. If one cannot be paused it runs on, and this rejects. */
   async pauseAll(): Promise<number> {
     const failures: string[] = [];
-    const running = this.sandboxes.list({ state: "running" });
-    await pLimit(availableParallelism()).map(running, ({ id }) =>
+    // A shelved one would otherwise reach its deadline while the server is down.
+    const running = [
+      ...this.sandboxes.list({ state: "running" }).map(({ id }) => id),
+      ...this.#parts.transitions.residents.shelved(),
+    ];
+    await pLimit(availableParallelism()).map(running, (id) =>
       this.sandboxes.pause(id).catch((error) => {
         if (this.sandboxes.find(id)?.state === "running") failures.push(`${id}: ${messageOf(error)}`);
       }),

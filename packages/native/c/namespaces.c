@@ -3,17 +3,20 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/close_range.h>
 #include <linux/if_tun.h>
 #include <linux/netlink.h>
 #include <net/if.h>
 #include <netinet/in.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "addon.h"
@@ -191,11 +194,24 @@ static int64_t run_commands(const Task *task) {
   return result;
 }
 
-static int64_t run_nftables(const Task *task) {
+// The library uses select(), which takes neither a signal nor a descriptor above 1023. So it runs on a thread that has a
+// table of descriptors to itself.
+static void *run_apart(void *task) {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, NULL);
+  if (syscall(SYS_close_range, STDERR_FILENO + 1, ~0u, CLOSE_RANGE_UNSHARE) == -1) return (void *)(intptr_t)-errno;
   pthread_mutex_lock(&nft_lock);
   int64_t result = run_commands(task);
   pthread_mutex_unlock(&nft_lock);
-  return result;
+  return (void *)(intptr_t)result;
+}
+
+static int64_t run_nftables(const Task *task) {
+  pthread_t thread;
+  void *result = NULL;
+  int error = pthread_create(&thread, NULL, run_apart, (void *)task) ?: pthread_join(thread, &result);
+  return error ? -error : (intptr_t)result;
 }
 
 EXPORT(namespaceNftablesLater, 3) {

@@ -106,9 +106,13 @@ export class TestNetwork implements AsyncDisposable {
 
   /** A server on the host, whose guests have a network. The SDK reaches it as usual. Dispose of it before this. */
   async startServer(options: ServerOptions = {}): Promise<TestServer> {
+    return await TestServer.start(await this.serverOptions(options));
+  }
+
+  async serverOptions(options: ServerOptions = {}): Promise<ServerOptions> {
     const port = await this.expose();
     const args = ["--network", "nat", "--network-dns", OUTSIDE.dns, "--port", `${port}`, ...(options.args ?? [])];
-    return await TestServer.start({ ...options, args, launcher: entering(this.host) });
+    return { ...options, args, launcher: entering(this.host) };
   }
 
   /** Gives a port of this process's loopback that leads to a place that the host reaches: by default, its own same port. */

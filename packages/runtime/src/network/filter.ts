@@ -8,8 +8,10 @@ import { type Range, toText } from "./ranges.ts";
 
 export const UPLINK_NAME = "veth0";
 const TABLE = "varve";
-/** Each flow also takes an entry of the host's connection table, which all guests share. */
-const FLOWS = { max: 8192, perSecond: 2000, burst: 4000 };
+/** Each flow also takes an entry of the host's connection table, which all guests share, and keeps it for minutes after it ends. */
+const FLOWS = { max: 8192, perSecond: 500, burst: 5000 };
+/** The kernel walks a whole list of flows to add one, so they are dealt out over several. */
+const FLOW_LISTS = 16;
 const DNS_PACKETS = { perSecond: 1000, burst: 2000 };
 
 /** A guest learns at once that it was refused. */
@@ -22,6 +24,8 @@ export const REFUSE_CHAIN = `chain refuse {
 export const replacing = (table: string, content: string): string =>
   `add table inet ${table}\ndelete table inet ${table}\ntable inet ${table} {${content}}`;
 
+const countingIn = (list: number): string => `meta mark ${list} ct count over ${FLOWS.max / FLOW_LISTS} goto refuse`;
+
 // Every packet is judged, in both directions, by where its flow was first sent, so a new policy cuts old flows too. A flow
 // to a resolved address is marked with the policy's epoch, and outlasts the address's place in `resolved`.
 const content = (hostAddress: number): string => `
@@ -32,7 +36,8 @@ const content = (hostAddress: number): string => `
   ${REFUSE_CHAIN}
   chain admit {
     limit rate over ${FLOWS.perSecond}/second burst ${FLOWS.burst} packets drop
-    ct count over ${FLOWS.max} goto refuse
+    meta mark set numgen inc mod ${FLOW_LISTS}
+    ${Array.from({ length: FLOW_LISTS }, (_, list) => countingIn(list)).join("\n    ")}
   }
   chain pass {
     ct state new jump admit
@@ -57,6 +62,7 @@ const content = (hostAddress: number): string => `
   }
   chain gateway {
     meta l4proto { tcp, udp } th dport 53 limit rate over ${DNS_PACKETS.perSecond}/second burst ${DNS_PACKETS.burst} packets drop
+    udp dport 53 accept
     goto pass
   }
   chain output {

@@ -2,7 +2,7 @@ import type { NetworkNamespace } from "@varve/native";
 import type { Logger } from "pino";
 import { messageOf } from "../errors.ts";
 import { DnsListener } from "./dns/listener.ts";
-import { DNS_PORT, encodeReply, type Query, RCODE, screenAddresses } from "./dns/messages.ts";
+import { DNS_PORT, encodeReply, type Query, RCODE, rcodeOf, screenAddresses } from "./dns/messages.ts";
 import { forward, type NameServer, type Transport } from "./dns/upstream.ts";
 import { Filter } from "./filter.ts";
 import { type NetworkPolicy, type ResolvedNames, Rules } from "./policy.ts";
@@ -72,7 +72,10 @@ export class Gate implements AsyncDisposable {
 
   #judgeResolutions(rules: Rules | undefined): void {
     const { permitted } = this.#surroundings;
-    this.#resolutions.allow((name, address) => (rules?.lists(name) ?? false) && includes(permitted, address));
+    this.#resolutions.judge({
+      lists: (name) => rules?.lists(name) ?? false,
+      permits: (address) => includes(permitted, address),
+    });
   }
 
   #listen(): void {
@@ -89,10 +92,10 @@ export class Gate implements AsyncDisposable {
     if (!this.#rules) return encodeReply(query, RCODE.refused);
     if (!this.#rules.resolves(query.name)) return encodeReply(query, RCODE.noSuchName);
     if (UNSUPPORTED_TYPES.includes(type)) return encodeReply(query, RCODE.notImplemented);
-    // The link carries no IPv6.
-    if (type === "AAAA") return encodeReply(query, RCODE.ok);
     const forwarded = await forward(query, transport, this.#nameServers(this.#rules), stop);
     stop.throwIfAborted();
+    // The link carries no IPv6. Answering without asking would make an outage look like a name with no address.
+    if (type === "AAAA") return encodeReply(query, rcodeOf(forwarded));
     if (type !== "A") return forwarded;
     // Names of the guest's own loopback are common in development. Other private addresses would map the host's network.
     const keeps = (address: string): boolean =>

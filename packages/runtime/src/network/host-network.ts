@@ -47,6 +47,7 @@ export class HostNetwork {
   readonly #namespace = new NetworkNamespace();
   readonly #recordPath: string;
   readonly #logger: Logger;
+  #lastReport = "";
 
   constructor(directory: string, logger: Logger) {
     this.id = (createHash("sha256").update(directory).digest().readUInt32BE() >>> 1) | 1;
@@ -67,8 +68,7 @@ export class HostNetwork {
       );
     }
     const cidr = toCidr(perimeter.range);
-    const handled = await this.#passThroughIptables(cidr);
-    if (handled) this.#logger.info(`iptables drops forwarded packets by default. Added two rules for ${cidr}.`);
+    const handled = await this.passThroughIptables(cidr);
     for (const warning of await findObstacles(cidr, handled)) this.#logger.warn(warning);
     return routes.filter(({ isLocal }) => isLocal).map(({ range }) => range);
   }
@@ -77,6 +77,22 @@ export class HostNetwork {
   async isIntact(): Promise<boolean> {
     const listing = this.#namespace.nftables(`list chain inet ${tableName(this.id)} input`);
     return (await tolerating(["NFT_REFUSED"], listing))?.includes("drop") ?? false;
+  }
+
+  /** It may be repeated, since such a firewall can come up at any time. It reports only what is news. */
+  async passThroughIptables(cidr: string | undefined): Promise<boolean> {
+    const report = (level: "info" | "warn", text: string): void => {
+      if (text !== this.#lastReport) this.#logger[level](text);
+      this.#lastReport = text;
+    };
+    try {
+      const needed = await passThroughIptables(tableName(this.id), cidr);
+      if (needed) report("info", `iptables drops forwarded packets by default. Added two rules for ${cidr}.`);
+      return needed;
+    } catch (error) {
+      report("warn", `Could not check iptables' FORWARD chain: ${messageOf(error).trim()}`);
+      return false;
+    }
   }
 
   /** Undoes what any server of this directory has set up here. If none has, it touches nothing. */
@@ -91,7 +107,7 @@ export class HostNetwork {
     if (unchanged && claims.every(({ claimant }) => claimant === this.id) && (await this.#forwards())) {
       await this.#namespace.configure(FORWARDING, 0);
     }
-    await this.#passThroughIptables(undefined);
+    await this.passThroughIptables(undefined);
     await tolerating(["NFT_REFUSED", "ENOENT"], this.#namespace.nftables(`delete table inet ${tableName(this.id)}`));
     for (const { range, claimant } of claims) if (claimant === this.id) await routing.unclaim(range, this.id);
     await rm(this.#recordPath);
@@ -143,14 +159,5 @@ export class HostNetwork {
         ? `The sandboxes' range ${toCidr(range)} clashes with the host's route to ${theirs}${device ? ` on ${device}` : ""}. ${mend}`
         : `The sandboxes' range ${toCidr(range)} clashes with ${theirs}, which another Varve server holds. ${mend} Or end that server with 'varve stop'; if its data directory is gone, run: ip route del ${theirs} metric ${clash.claimant}; nft delete table inet ${tableName(clash.claimant)}`,
     );
-  }
-
-  async #passThroughIptables(cidr: string | undefined): Promise<boolean> {
-    try {
-      return await passThroughIptables(tableName(this.id), cidr);
-    } catch (error) {
-      this.#logger.warn(`Could not check iptables' FORWARD chain: ${messageOf(error).trim()}`);
-      return false;
-    }
   }
 }

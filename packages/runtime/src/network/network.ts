@@ -20,9 +20,9 @@ import { Uplinks } from "./uplinks.ts";
 const SPARE_SLOTS = 8;
 /** Lets the create that took a slot answer first. */
 const REFILL_DELAY_MS = 50;
-/** The kernel makes one interface at a time, and more would only hold threads of the pool. */
-const SLOTS_AT_ONCE = 2;
 const REVIEW_MS = 5000;
+/** Rarer, because it starts a program. */
+const IPTABLES_REVIEW_MS = 60_000;
 
 export interface NetworkOptions extends NetworkSettings {
   /** Its own, in the data directory. */
@@ -42,7 +42,8 @@ export class Network implements AsyncDisposable {
   /** There are none with the network off. */
   readonly #uplinks: Uplinks | undefined;
   readonly #background: Background;
-  readonly #making = pLimit(SLOTS_AT_ONCE);
+  /** The kernel makes one interface at a time, so more would only hold threads of the pool. */
+  readonly #making = pLimit(1);
   readonly #spares: Slot[] = [];
   readonly #links = new Map<string, NetworkLink>();
   #isRefilling = false;
@@ -127,6 +128,8 @@ export class Network implements AsyncDisposable {
       this.#surroundings.logger.warn("Something has removed the server's nftables rules. Putting them back.");
       await setUp();
     });
+    const cidr = toCidr(this.#perimeter.range);
+    this.#background.every(IPTABLES_REVIEW_MS, "review iptables", () => this.#host.passThroughIptables(cidr));
   }
 
   /** Removes spares, and whatever a kill or the host's restart has left half there. */

@@ -8,17 +8,25 @@ interface Entry {
   readonly name: string;
   readonly address: string;
   readonly number: number;
-  allowed: boolean;
+  readonly isListed: boolean;
+  readonly isPermitted: boolean;
+}
+
+interface Judge {
+  /** The tenant's say, which decides what is kept for later links. */
+  lists(name: string): boolean;
+  /** The operator's say, which may differ under the next server. */
+  permits(address: number): boolean;
 }
 
 /**
  * The latest addresses that a guest was given. They have no expiry, since programs keep addresses for as long as they like,
- * and a paused guest's time stands still. Those of allowed names are also in a file, a JSON array a line, for the next server.
+ * and a paused guest's time stands still. Those of listed names are also in a file, a JSON array a line, for the next server.
  */
 export class Resolutions {
   readonly #path: string;
   readonly #entries = new Map<string, Entry>();
-  #allows: (name: string, address: number) => boolean = () => true;
+  #judge: Judge = { lists: () => true, permits: () => false };
   #savedEntries = 0;
 
   constructor(path: string) {
@@ -35,31 +43,30 @@ export class Resolutions {
     }
   }
 
-  /** Gives those that are allowed, and new. */
+  /** Gives those that are listed, and new. */
   add(resolved: ResolvedNames): ResolvedNames {
     const added: ResolvedNames = [];
     for (const [name, address] of resolved) {
-      const [key, number] = [`${name} ${address}`, toNumber(address)];
-      const allowed = this.#allows(name, number);
-      if (!this.#entries.delete(key) && allowed) added.push([name, address]);
-      this.#entries.set(key, { name, address, number, allowed });
+      const [key, entry] = [`${name} ${address}`, this.#entryFor(name, address)];
+      if (!this.#entries.delete(key) && entry.isListed) added.push([name, address]);
+      this.#entries.set(key, entry);
       if (this.#entries.size > RESOLVED_MAX) this.#entries.delete(this.#entries.keys().next().value ?? "");
     }
     return added;
   }
 
-  /** Judges every entry anew. The others are kept, since a later policy may allow them. */
-  allow(allows: (name: string, address: number) => boolean): void {
-    this.#allows = allows;
-    for (const entry of this.#entries.values()) entry.allowed = allows(entry.name, entry.number);
+  /** Judges every entry anew. Those not listed are kept, since a later policy may list them. */
+  judge(judge: Judge): void {
+    this.#judge = judge;
+    for (const [key, { name, address }] of this.#entries) this.#entries.set(key, this.#entryFor(name, address));
   }
 
   names(): ResolvedNames {
-    return this.#allowed().map(({ name, address }) => [name, address]);
+    return this.#listed().map(({ name, address }) => [name, address]);
   }
 
   addresses(): Set<number> {
-    return new Set(this.#allowed().map(({ number }) => number));
+    return new Set(this.#listed().flatMap(({ number, isPermitted }) => (isPermitted ? number : [])));
   }
 
   /** Adds to the file, or with nothing `added`, writes it anew. */
@@ -76,7 +83,12 @@ export class Resolutions {
     this.#savedEntries = names.length;
   }
 
-  #allowed(): Entry[] {
-    return [...this.#entries.values()].filter(({ allowed }) => allowed);
+  #entryFor(name: string, address: string): Entry {
+    const number = toNumber(address);
+    return { name, address, number, isListed: this.#judge.lists(name), isPermitted: this.#judge.permits(number) };
+  }
+
+  #listed(): Entry[] {
+    return [...this.#entries.values()].filter(({ isListed }) => isListed);
   }
 }

@@ -1,4 +1,5 @@
 // Guests' queries are hostile, and so are answers, which may come from a tenant's own name server.
+import { isIPv4 } from "node:net";
 import type { Duplex } from "node:stream";
 import packets, { type Answer, type Question } from "dns-packet";
 
@@ -88,7 +89,8 @@ export function screenAddresses(
   const answers = reply.length <= ADDRESS_ANSWER_BYTES_MAX ? decode(reply)?.answers : undefined;
   if (!answers) return { reply: encodeReply(query, RCODE.serverFailure), addresses: [] };
   const all = answers.filter((answer): answer is packets.StringAnswer => answer.type === "A");
-  const kept = all.filter(({ data }) => keeps(data));
+  // The decoder does not notice an address that is cut short.
+  const kept = all.filter(({ data }) => isIPv4(data) && keeps(data));
   const addresses = kept.map(({ data }) => data);
   if (kept.length === all.length) return { reply, addresses };
   const flattened = kept.map((answer) => ({ ...answer, name: query.question.name }));

@@ -15,7 +15,7 @@ test("CRC-32C gives the published check values", () => {
   expect(crc32c(100007, digits)).toBe(0x3c9bd4e0);
 });
 
-test("the processor's CRC agrees with the portable one, at any length and alignment", () => {
+test("the processor's CRC agrees with the portable one, at any length and alignment", async () => {
   const property = fc.property(
     fc.uint8Array({ maxLength: 2000, size: "max" }),
     fc.nat(9),
@@ -27,7 +27,7 @@ test("the processor's CRC agrees with the portable one, at any length and alignm
       );
     },
   );
-  fc.assert(property, { seed: 1, numRuns: 300 });
+  await fc.assert(property, { seed: 1, numRuns: 300 });
 });
 
 test("zeros are found to the byte, and runs to the block", () => {

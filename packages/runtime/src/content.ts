@@ -15,6 +15,11 @@ const mountSchema = z.object({
 
 export type Mount = z.infer<typeof mountSchema>;
 
+/** `port` is where the guest reaches it, and `served` names the server and the directory that its file handles are of. */
+const workspaceMountSchema = mountSchema.extend({ name: z.string(), port: z.int(), served: z.string() });
+
+export type WorkspaceMount = z.infer<typeof workspaceMountSchema>;
+
 /** An ext4 file system in a bay of the machine's rack, which the guest knows as `/dev/vdbBAY`. */
 function driveSchema<Blob extends z.ZodType>(blob: Blob) {
   return z.object({
@@ -28,7 +33,7 @@ function driveSchema<Blob extends z.ZodType>(blob: Blob) {
     readOnly: z.boolean(),
     mounts: z.array(mountSchema),
     /** The drive is this volume in the sandbox `holder`. In any other it is a private copy. */
-    volume: z.object({ id: z.string(), holder: z.string(), generation: z.int() }).optional(),
+    volume: z.object({ id: z.string(), holder: z.string(), writes: z.boolean(), generation: z.int() }).optional(),
   });
 }
 
@@ -49,6 +54,7 @@ export function contentSchema<Blob extends z.ZodType>(blob: Blob) {
     /** How many of the disk's bottom layers are the template's, which many share and compaction leaves alone. */
     sharedDiskLayers: z.int().min(0),
     drives: z.array(driveSchema(blob)).optional(),
+    workspaces: z.array(workspaceMountSchema).optional(),
     /** Without it, a start is a boot. */
     memory: z
       .object({ layers: z.array(blob).min(1), state: blob, vmm: vmmIdentitySchema, agentProtocol: z.int() })

@@ -3,7 +3,7 @@ import type { Merge } from "../snapshots/chains.ts";
 import type { Range } from "../vmm/page-map.ts";
 import type { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
-import { prepareSeal } from "./salvage.ts";
+import { announceSeal } from "./salvage.ts";
 
 /** A machine's disk or drive in the block daemon, spoken of in blobs. */
 export class MachineDisk {
@@ -31,16 +31,16 @@ export class MachineDisk {
   /** Seals what was written in place, and gives the layers from now on. A volume gets them, safe from power loss. */
   async seal(recorded: readonly string[], volumeId?: string): Promise<string[]> {
     const { store, daemon } = this.#host;
-    const owner = this.#footprint.id;
-    const layer = volumeId ? await prepareSeal(store, volumeId, owner) : store.blobs.create("disk", owner);
+    const layer = store.blobs.create("disk", this.#footprint.id);
     this.doubtful.push(layer);
+    if (volumeId) await announceSeal(store, volumeId, layer);
     const { lowers } = await daemon.snapshot(this.#attachment.id, { path: store.blobs.path(layer) });
-    if (volumeId) await daemon.flush(this.#attachment.id);
+    if (volumeId) {
+      await daemon.flush(this.#attachment.id);
+      await store.blobs.sync(this.#footprint.layersAt(lowers, recorded));
+    }
     const layers = this.#layersAt(lowers, recorded);
-    if (!volumeId) return layers;
-    using _lease = store.blobs.lease(layers);
-    await store.blobs.sync(layers);
-    store.checkouts.update(volumeId, () => ({ layers, sealing: [] }));
+    if (volumeId) store.checkouts.update(volumeId, () => ({ layers, sealing: [] }));
     return layers;
   }
 

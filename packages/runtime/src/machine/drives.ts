@@ -46,6 +46,11 @@ export function checkRoomFor(path: string, taken: readonly { readonly path: stri
   if (taken.length >= MOUNTS_MAX) throw new RuntimeError("BAD_REQUEST", `A sandbox has at most ${MOUNTS_MAX} mounts.`);
 }
 
+export function mountInUse(path: string, cause: unknown): RuntimeError {
+  const mend = "End what has a file or a working directory there, or unmount it with force.";
+  return new RuntimeError("CONFLICT", `${path} is in use. ${mend}`, { cause });
+}
+
 export function tooManyDrives(): RuntimeError {
   return new RuntimeError("BAD_REQUEST", `A sandbox has at most ${USER_BAYS.length} drives and volumes.`);
 }

@@ -2,7 +2,7 @@ import { setTimeout } from "node:timers/promises";
 import type { Attachment } from "@varve/ublk";
 import pLimit from "p-limit";
 import { allOrFirstFailure } from "../async/settle.ts";
-import type { Content } from "../content.ts";
+import type { Content, WorkspaceMount } from "../content.ts";
 import { damagedLayer, diskIsFull, RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { isAtLimit, type Merge, withMerge } from "../snapshots/chains.ts";
@@ -154,6 +154,10 @@ export class Machine implements MergeTaker, AsyncDisposable {
   /** Works on the drives of a running guest, between captures. */
   withRack<T>(work: (rack: Rack) => Promise<T>): Promise<T> {
     return this.#turn(() => (this.#ended ? Promise.reject(this.#ended) : work(this.#rack)));
+  }
+
+  setWorkspaces(workspaces: WorkspaceMount[]): void {
+    if (!this.#ended) this.#save({ ...this.content, workspaces });
   }
 
   /** Since its launch. */

@@ -9,7 +9,7 @@ import type { Guest } from "../guest/index.ts";
 import { controlDrives, freeBay, mountDrive, openBay, unmount } from "../guest/mounts.ts";
 import { type Merge, withMergeInDrive } from "../snapshots/chains.ts";
 import { MachineDisk } from "./disk.ts";
-import { byDepth, checkRoomFor, type NewDrive, tooManyDrives, USER_BAYS } from "./drives.ts";
+import { byDepth, checkRoomFor, mountInUse, type NewDrive, tooManyDrives, USER_BAYS } from "./drives.ts";
 import type { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
 import { driveUpper, salvage } from "./salvage.ts";
@@ -125,9 +125,7 @@ export class Rack {
     const mounts = this.#drive(bay).mounts.filter((mount) => mount.path !== path);
     if (mounts.length === 0 && force) return this.detach(bay);
     await this.#ask((channel) => unmount(channel, path, { lazy: force })).catch((cause) => {
-      if (codeOf(cause) !== "EBUSY") throw cause;
-      const mend = "End what has a file or a working directory there, or unmount it with force.";
-      throw new RuntimeError("CONFLICT", `${path} is in use. ${mend}`, { cause });
+      throw codeOf(cause) === "EBUSY" ? mountInUse(path, cause) : cause;
     });
     this.#update(bay, { mounts });
     if (mounts.length === 0) await this.detach(bay);

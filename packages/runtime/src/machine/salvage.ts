@@ -9,16 +9,10 @@ export function driveUpper({ directory }: Store, machineId: string, bay: number)
   return join(directory.machines, machineId, `drive-${bay}`);
 }
 
-/** Gives a new blob to seal a volume's writable layer as. A crash cannot lose track of it. */
-export async function prepareSeal(
-  { blobs, checkouts, database }: Store,
-  volumeId: string,
-  owner: string,
-): Promise<string> {
-  const layer = blobs.create("disk", owner);
+/** Call it before sealing a volume's writable layer as `layer`, so that no crash can lose track of that. */
+export async function announceSeal({ checkouts, database }: Store, volumeId: string, layer: string): Promise<void> {
   checkouts.update(volumeId, ({ sealing }) => ({ sealing: [...sealing, layer] }));
   await database.sync();
-  return layer;
 }
 
 /** Gives the layers that hold what the checkout's own lack. It needs no repository. */
@@ -32,7 +26,8 @@ async function sealRest(store: Store, checkout: Checkout, upper: string, owner: 
   await using writer = await LayerWriter.create(empty, { size: checkout.sizeMiB * 2 ** 20, sync: false });
   await writer.finish();
   await using disk = await Disk.open({ lowers: [empty, ...layers.map((id) => blobs.path(id))], upper });
-  const last = await prepareSeal(store, checkout.volumeId, owner);
+  const last = blobs.create("disk", owner);
+  await announceSeal(store, checkout.volumeId, last);
   if (await disk.snapshot(blobs.path(last))) layers.push(last);
   await disk.close();
   return layers;

@@ -76,14 +76,19 @@ export class DirectoryStore implements ObjectStore {
 
   [Symbol.dispose](): void {}
 
-  async #walk(folder: string, found: StoredObject[]): Promise<StoredObject[]> {
+  async #walk(folder: string, found: StoredObject[], seen = new Set<string>()): Promise<StoredObject[]> {
+    let hasChanged = false;
     for (const entry of (await ifExists(readdir(join(this.#root, folder), { withFileTypes: true }))) ?? []) {
       const key = folder + entry.name;
+      if (seen.has(key)) continue;
+      seen.add(key);
       if (entry.isDirectory()) await this.#walk(`${key}/`, found);
       const status = entry.isFile() ? await ifExists(stat(join(this.#root, key))) : undefined;
       if (status) found.push({ key, size: status.size, modifiedAt: status.mtimeMs });
+      else hasChanged ||= entry.isFile();
     }
-    return found;
+    // An object that has just gone may have a successor, and the listing must show one of the two.
+    return hasChanged ? this.#walk(folder, found, seen) : found;
   }
 
   async #write(

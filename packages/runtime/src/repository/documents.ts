@@ -11,7 +11,7 @@ export const REPOSITORY_VERSION = 1;
 const version = z.literal(REPOSITORY_VERSION);
 const digest = z.string().regex(/^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$/);
 
-const publishedBlobSchema = z.object({
+export const publishedBlobSchema = z.object({
   digest,
   size: z.int().min(0),
   /** A layer of an overlaybd image stays in its registry. */
@@ -72,6 +72,11 @@ export const keys = {
   used: (snapshotId: string): string => `used/${snapshotId}`,
   hold: (serverId: string, digest: string, holder: string): string =>
     `holds/${serverId}/${digest.replace(":", "-")}.${holder}`,
+  volumeId: (id: string): string => `volume-ids/${id}`,
+  volumeFolder: (team: string, name: string): string => `volumes/${team}/${name}/`,
+  /** Padded, so that a listing in pages meets a later version after an earlier one. */
+  volume: (team: string, name: string, sequence: number): string =>
+    `volumes/${team}/${name}/${`${sequence}`.padStart(12, "0")}`,
   sweep: (id: string): string => `sweeps/${id}`,
 };
 

@@ -8,7 +8,7 @@ export interface ExpiryPolicy {
   readonly totalBytes?: number;
 }
 
-/** Chooses what expires. Snapshots and paused sandboxes never do, nor does an image that something still stands on. */
+/** Chooses what expires. Snapshots, volumes and paused sandboxes never do, nor does an image that something still stands on. */
 export function chooseExpired(
   roots: readonly Root[],
   sizes: ReadonlyMap<string, number>,

@@ -11,10 +11,11 @@ import {
 } from "./documents.ts";
 import type { StoredObject } from "./objects.ts";
 import type { Repository } from "./repository.ts";
+import { VolumeDocuments } from "./volumes.ts";
 
 const CONCURRENT_READS = 32;
 
-export type RootKind = "template" | "snapshot" | "paused" | "image";
+export type RootKind = "template" | "snapshot" | "paused" | "image" | "volume";
 
 /** A document that keeps blobs alive. */
 export interface Root {
@@ -61,7 +62,10 @@ export class Survey {
       if (root && root.kind !== "image") this.#known.set(object.key, root);
       return root;
     });
-    return roots.filter((root) => root !== undefined);
+    const volumes = (await new VolumeDocuments(this.#repository).all()).map(({ id, layers, createdAt }): Root => {
+      return { key: keys.volumeId(id), kind: "volume", digests: layers.map(({ digest }) => digest), usedAt: createdAt };
+    });
+    return [...roots.filter((root) => root !== undefined), ...volumes];
   }
 
   async #read({ key, modifiedAt }: StoredObject, usedAt = modifiedAt): Promise<Root | undefined> {

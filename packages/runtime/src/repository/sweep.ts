@@ -4,6 +4,7 @@ import { newId } from "../ids.ts";
 import { encodeDocument, keys, lastPart, parseBindingKey, sweepDocumentSchema } from "./documents.ts";
 import { CLOCK_SKEW_MS, type Repository } from "./repository.ts";
 import type { Survey } from "./survey.ts";
+import { VolumeDocuments } from "./volumes.ts";
 
 const CONCURRENT_DELETIONS = 16;
 /** How long a collector that dies can delay a publish of one of the blobs that it announced. */
@@ -56,5 +57,6 @@ export async function sweepLeftovers(repository: Repository): Promise<void> {
     const sweep = await repository.read(key, sweepDocumentSchema);
     if (sweep && Date.now() > sweep.endsAt + CLOCK_SKEW_MS) await objects.delete(key);
   }
+  await new VolumeDocuments(repository).sweep(Date.now() - ABANDONED_AFTER_MS);
   await objects.removeAbandoned(Date.now() - ABANDONED_AFTER_MS);
 }

@@ -87,6 +87,7 @@ export class Collector {
     const shares = {
       image: share("image"),
       template: share("template"),
+      volume: share("volume"),
       snapshot: share("snapshot"),
       paused: share("paused"),
     };

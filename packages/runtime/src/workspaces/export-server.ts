@@ -1,0 +1,118 @@
+import { type ChildProcess, spawn } from "node:child_process";
+import { once } from "node:events";
+import { mkdirSync, writeFileSync } from "node:fs";
+import { connect, type Socket } from "node:net";
+import { join } from "node:path";
+import { createInterface } from "node:readline";
+import { pipeline } from "node:stream/promises";
+import { setTimeout } from "node:timers/promises";
+import type { Logger } from "pino";
+import { messageOf, RuntimeError } from "../errors.ts";
+import { type Export, hasPendingUploads, rcloneCommand } from "./rclone.ts";
+
+export const EXPORT_FILE = "export.json";
+export const EXPORT_VERSION = 1;
+const IDLE_MS = 60_000;
+const UPLOADS_MS = 10_000;
+const UPLOADS_POLL_MS = 200;
+const WARNING_INTERVAL_MS = 10_000;
+
+interface Running {
+  readonly child: ChildProcess;
+  readonly port: Promise<number>;
+  readonly closed: Promise<unknown>;
+}
+
+/** The NFS server of one export. It runs while guests are connected or it has writes to pass on, and restarts on demand. */
+export class ExportServer implements AsyncDisposable {
+  readonly #folder: string;
+  readonly #export: Export;
+  readonly #logger: Logger;
+  #running: Running | undefined;
+  #connections = 0;
+  #usedAt = 0;
+  #warnedAt = 0;
+  #stopped = false;
+
+  constructor(folder: string, served: Export, logger: Logger) {
+    this.#folder = folder;
+    this.#export = served;
+    this.#logger = logger;
+  }
+
+  get isRunning(): boolean {
+    return this.#running !== undefined;
+  }
+
+  /** Gives its port on the host's loopback. */
+  async start(): Promise<number> {
+    if (this.#stopped) throw new RuntimeError("SHUTTING_DOWN", "The server is shutting down.");
+    this.#usedAt = Date.now();
+    this.#running ??= this.#spawn();
+    return await this.#running.port;
+  }
+
+  /** A guest whose connection fails makes another. */
+  async serve(guest: Socket): Promise<void> {
+    this.#connections++;
+    try {
+      const server = connect({ host: "127.0.0.1", port: await this.start(), noDelay: true });
+      await pipeline(guest, server, guest).catch(() => {});
+      server.destroy();
+    } catch (error) {
+      this.#warn(messageOf(error));
+    } finally {
+      guest.destroy();
+      this.#connections--;
+      this.#usedAt = Date.now();
+    }
+  }
+
+  /** Also brings back a process that died with writes in its cache. */
+  async tend(): Promise<void> {
+    const isIdle = (): boolean => this.#connections === 0 && Date.now() - this.#usedAt > IDLE_MS;
+    if (await hasPendingUploads(this.#folder)) await this.start();
+    else if (isIdle()) this.#running?.child.kill("SIGKILL");
+  }
+
+  /** What it cannot pass on in time stays in its cache for the next server. */
+  async [Symbol.asyncDispose](): Promise<void> {
+    this.#stopped = true;
+    const deadline = Date.now() + UPLOADS_MS;
+    while (this.#running && Date.now() < deadline && (await hasPendingUploads(this.#folder)))
+      await setTimeout(UPLOADS_POLL_MS);
+    this.#running?.child.kill("SIGKILL");
+    await this.#running?.closed;
+  }
+
+  #spawn(): Running {
+    mkdirSync(this.#folder, { recursive: true });
+    writeFileSync(join(this.#folder, EXPORT_FILE), JSON.stringify({ version: EXPORT_VERSION, ...this.#export }));
+    const { argv, env } = rcloneCommand(this.#folder, this.#export);
+    // In a session of its own, so that Ctrl-C at the server's terminal leaves it time to finish.
+    const child = spawn(argv[0], argv.slice(1), { env, detached: true, stdio: ["ignore", "ignore", "pipe"] });
+    const port = Promise.withResolvers<number>();
+    let lastWords = "";
+    createInterface({ input: child.stderr }).on("line", (line) => {
+      lastWords = line.slice(0, 1000);
+      const announced = /NFS Server running at 127\.0\.0\.1:(\d+)/.exec(line);
+      if (announced) port.resolve(Number(announced[1]));
+      else if (/ERROR : .*vfs cache/.test(line)) this.#warn(lastWords);
+    });
+    const closed = once(child, "close")
+      .catch((error) => {
+        lastWords = messageOf(error);
+      })
+      .then(() => {
+        this.#running = undefined;
+        port.reject(new RuntimeError("UNAVAILABLE", `rclone could not serve the workspace: ${lastWords}`));
+      });
+    return { child, port: port.promise, closed };
+  }
+
+  #warn(problem: string): void {
+    if (Date.now() - this.#warnedAt < WARNING_INTERVAL_MS) return;
+    this.#warnedAt = Date.now();
+    this.#logger.warn(`A shared workspace has a problem: ${problem}`);
+  }
+}

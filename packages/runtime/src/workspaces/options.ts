@@ -1,0 +1,52 @@
+import { statSync } from "node:fs";
+import { resolve } from "node:path";
+import { RuntimeError } from "../errors.ts";
+import { DEFAULT_TEAM } from "../snapshots/details.ts";
+import { isVolumeName } from "../volumes/errors.ts";
+
+/** `[TEAM/]NAME=DIRECTORY`, or `[TEAM/]NAME=s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME]`. */
+export type WorkspaceOption = string;
+
+export type Location =
+  | { readonly directory: string }
+  | { readonly bucket: string; readonly prefix: string; readonly endpoint?: string; readonly region?: string };
+
+export const workspaceKey = (team: string, name: string): string => `${team}/${name}`;
+
+function locationOf(name: string, text: string): Location {
+  if (!text.startsWith("s3://")) {
+    const directory = resolve(text);
+    if (statSync(directory, { throwIfNoEntry: false })?.isDirectory()) return { directory };
+    throw new RuntimeError("BAD_REQUEST", `The workspace ${name} needs a directory, and ${directory} is none.`);
+  }
+  const url = URL.parse(text);
+  const { endpoint, region, ...unknown } = Object.fromEntries(url?.searchParams ?? []);
+  if (!url?.hostname || url.username || url.port || Object.keys(unknown).length > 0) {
+    const form = "s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME], with credentials in the environment";
+    throw new RuntimeError("BAD_REQUEST", `The workspace ${name} must have the form ${form}.`);
+  }
+  return {
+    bucket: url.hostname,
+    prefix: decodeURIComponent(url.pathname).replaceAll(/^\/+|\/+$/g, ""),
+    endpoint,
+    region,
+  };
+}
+
+/** By `workspaceKey`. */
+export function parseWorkspaces(options: readonly WorkspaceOption[]): Map<string, Location> {
+  const workspaces = new Map<string, Location>();
+  for (const option of options) {
+    const [, team = DEFAULT_TEAM, name = "", place] = /^(?:([^/=]+)\/)?([^/=]+)=(.+)$/s.exec(option) ?? [];
+    if (!isVolumeName(name)) {
+      throw new RuntimeError(
+        "BAD_REQUEST",
+        "A workspace is [TEAM/]NAME=DIRECTORY or [TEAM/]NAME=s3://BUCKET[/PREFIX].",
+      );
+    }
+    const key = workspaceKey(team, name);
+    if (workspaces.has(key)) throw new RuntimeError("BAD_REQUEST", `Two workspaces have the name ${key}.`);
+    workspaces.set(key, locationOf(name, place));
+  }
+  return workspaces;
+}

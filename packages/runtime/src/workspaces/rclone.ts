@@ -1,0 +1,106 @@
+// How to run rclone as the NFS server of one export.
+import { chmodSync, chownSync, existsSync, mkdirSync, statSync, writeFileSync } from "node:fs";
+import { readdir, readFile } from "node:fs/promises";
+import { join, posix } from "node:path";
+import { RuntimeError } from "../errors.ts";
+import { defaultCacheDirectory } from "../host/cache.ts";
+import { ifExists } from "../host/files.ts";
+import type { Location } from "./options.ts";
+
+/** A part of a workspace, as some guests may use it. One process serves each, so that it is the host that enforces this. */
+export interface Export {
+  readonly location: Location;
+  readonly subPath: string;
+  readonly readOnly: boolean;
+}
+
+export interface Command {
+  readonly argv: readonly string[];
+  readonly env: NodeJS.ProcessEnv;
+}
+
+const SERVE = [
+  ["serve", "nfs", "--config", "", "--addr", "127.0.0.1:0"],
+  // Handles that are kept on disk outlast the process, and so the guests' mounts do.
+  ["--nfs-cache-type", "disk"],
+  ["--vfs-cache-mode", "writes", "--vfs-write-back", "1s", "--vfs-cache-max-age", "1m", "--dir-cache-time", "1s"],
+  // Guests' links are stored as plain files, which nothing on the host will follow.
+  ["--vfs-links", "--skip-links", "--poll-interval", "0"],
+  ["--uid", "1000", "--gid", "1000", "--umask", "0", "--file-perms", "0777", "--dir-perms", "0777"],
+].flat();
+
+/** The shell stays as process 1 of its namespace, because its death ends rclone even after a change of user. */
+const CONFINE = `set -e
+root=$1 program=$2 directory=$3 options=$4 owner=$5; shift 5
+mount --bind -o ro "$program" "$root/rclone"
+for libraries in /lib /lib64; do mount --bind -o ro $libraries "$root$libraries"; done
+mount --bind -o "$options" "$directory" "$root/workspace"
+chroot --userspec="$owner" --groups= "$root" /rclone "$@"
+exit`;
+
+/** Set-up's own comes first, because Debian's cannot serve NFS. */
+export function findRclone(): string {
+  const directories = [join(defaultCacheDirectory(), "tools", "bin"), ...(process.env.PATH ?? "").split(":")];
+  const found = directories
+    .filter(Boolean)
+    .map((directory) => join(directory, "rclone"))
+    .find(existsSync);
+  if (found) return found;
+  const mend = "Put release 1.73 or later on the PATH, as from conda-forge.";
+  throw new RuntimeError("HOST_UNFIT", `Shared workspaces need rclone. ${mend}`);
+}
+
+/** rclone sees nothing but the directory, its cache and the system's libraries, follows no link there, and runs as the directory's owner. */
+function directoryCommand(folder: string, directory: string, { subPath, readOnly }: Export, flags: string[]): Command {
+  const { uid, gid } = statSync(directory);
+  for (const name of ["workspace", "cache", "lib", "lib64"]) mkdirSync(join(folder, name), { recursive: true });
+  chmodSync(folder, 0o755);
+  chownSync(join(folder, "cache"), uid, gid);
+  writeFileSync(join(folder, "rclone"), "");
+  const options = `nosymfollow,nosuid,nodev,noexec${readOnly ? ",ro" : ""}`;
+  const unshare = ["unshare", "--mount", "--propagation", "slave", "--pid", "--kill-child"];
+  const confine = ["sh", "-c", CONFINE, "sh", folder, findRclone(), directory, options, `${uid}:${gid}`];
+  const argv = [...unshare, ...confine, ...flags, "--cache-dir", "/cache", posix.join("/workspace", subPath)];
+  return { argv, env: { PATH: `${process.env.PATH}:/usr/sbin:/sbin`, HOME: "/", TMPDIR: "/cache" } };
+}
+
+/** `folder` is the export's own. The process ends with this one. */
+export function rcloneCommand(folder: string, served: Export): Command {
+  const { location, subPath, readOnly } = served;
+  const flags = readOnly ? [...SERVE, "--read-only"] : SERVE;
+  const tied = ["setpriv", "--pdeathsig", "KILL", "--no-new-privs"];
+  if ("directory" in location) {
+    const { argv, env } = directoryCommand(folder, location.directory, served, flags);
+    return { argv: [...tied, ...argv], env };
+  }
+  const { bucket, prefix, endpoint, region } = location;
+  const remote = {
+    TYPE: "s3",
+    PROVIDER: endpoint ? "Other" : "AWS",
+    ENV_AUTH: "true",
+    ENDPOINT: endpoint,
+    REGION: region,
+  };
+  const settings = { ...remote, NO_CHECK_BUCKET: "true", DIRECTORY_MARKERS: "true" };
+  const variables = Object.entries(settings).map(([name, value]) => [`RCLONE_CONFIG_WORKSPACE_${name}`, value]);
+  const place = [
+    "--cache-dir",
+    join(folder, "cache"),
+    "--use-server-modtime",
+    `workspace:${posix.join(bucket, prefix, subPath)}`,
+  ];
+  return {
+    argv: [...tied, findRclone(), ...flags, ...place],
+    env: { ...process.env, ...Object.fromEntries(variables) },
+  };
+}
+
+/** Whether guests have written what only the cache has yet. rclone takes that up again when it starts. */
+export async function hasPendingUploads(folder: string): Promise<boolean> {
+  const entries = await ifExists(readdir(join(folder, "cache", "vfsMeta"), { recursive: true, withFileTypes: true }));
+  for (const entry of entries ?? []) {
+    const text = entry.isFile() ? await ifExists(readFile(join(entry.parentPath, entry.name), "utf8")) : undefined;
+    if (text !== undefined && !/"Dirty":\s*false/.test(text)) return true;
+  }
+  return false;
+}

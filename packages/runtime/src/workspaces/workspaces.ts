@@ -1,0 +1,190 @@
+import { hash, randomInt } from "node:crypto";
+import { mkdirSync } from "node:fs";
+import { readFile } from "node:fs/promises";
+import { join } from "node:path";
+import { isDeepStrictEqual } from "node:util";
+import { allOrFirstFailure, within } from "../async/settle.ts";
+import type { Mount, WorkspaceMount } from "../content.ts";
+import { codeOf, messageOf, RuntimeError } from "../errors.ts";
+import type { Channel } from "../guest/channel.ts";
+import { GuestError } from "../guest/errors.ts";
+import { unmount } from "../guest/mounts.ts";
+import { abandonNfs, mountNfs, syncNfs } from "../guest/nfs.ts";
+import { namesIn } from "../host/files.ts";
+import { byDepth, mountInUse } from "../machine/drives.ts";
+import type { Host } from "../machine/host.ts";
+import type { Machine } from "../machine/machine.ts";
+import { EXPORT_FILE, EXPORT_VERSION, ExportServer } from "./export-server.ts";
+import { type Location, parseWorkspaces, type WorkspaceOption, workspaceKey } from "./options.ts";
+import { type Export, findRclone, hasPendingUploads } from "./rclone.ts";
+
+const SERVERS_MAX = 128;
+const TEND_MS = 15_000;
+const GUEST_MS = 60_000;
+const PORTS = { min: 20_000, max: 60_000 };
+
+const idOf = ({ location, subPath, readOnly }: Export): string =>
+  hash("sha256", JSON.stringify([location, subPath, readOnly])).slice(0, 32);
+
+/**
+ * Directories and S3 prefixes that many sandboxes mount at once, over NFS. A guest reaches an export through a port of
+ * its own gateway, which exists only while it has that mounted.
+ */
+export class Workspaces implements AsyncDisposable {
+  readonly #host: Host;
+  readonly #locations: ReadonlyMap<string, Location>;
+  readonly #directory: string;
+  readonly #servers = new Map<string, ExportServer>();
+  /** By path. They end with the machine's link. */
+  readonly #offers = new WeakMap<Machine, Map<string, Disposable>>();
+
+  constructor(host: Host, options: readonly WorkspaceOption[]) {
+    this.#host = host;
+    this.#locations = parseWorkspaces(options);
+    this.#directory = join(host.store.directory.root, "workspaces");
+    if (options.length === 0) return;
+    findRclone();
+    mkdirSync(this.#directory, { recursive: true, mode: 0o700 });
+  }
+
+  has(team: string, name: string): boolean {
+    return this.#locations.has(workspaceKey(team, name));
+  }
+
+  /** Passes on what an earlier server left in the caches, and from then on stops the NFS servers that are idle. */
+  finishUploads(): void {
+    const { background, logger } = this.#host;
+    background.run("finish workspaces' uploads", async () => {
+      for (const id of await namesIn(this.#directory)) {
+        const folder = join(this.#directory, id);
+        if (!(await hasPendingUploads(folder))) continue;
+        const { version, ...served } = JSON.parse(await readFile(join(folder, EXPORT_FILE), "utf8"));
+        const isAllowed = this.#locations
+          .values()
+          .some((one) => isDeepStrictEqual(JSON.parse(JSON.stringify(one)), served.location));
+        if (version === EXPORT_VERSION && isAllowed) await this.#serverOf(served).tend();
+        else logger.warn(`${folder} holds writes to a workspace that this server was not given. They wait there.`);
+      }
+    });
+    background.every(TEND_MS, "tend workspaces", async () => {
+      const tend = async ([id, server]: [string, ExportServer]): Promise<void> => {
+        await server.tend();
+        if (!server.isRunning && this.#servers.get(id) === server) this.#servers.delete(id);
+      };
+      await allOrFirstFailure([...this.#servers].map(tend));
+    });
+  }
+
+  async mount(team: string, machine: Machine, name: string, mount: Mount): Promise<void> {
+    const served = this.#exportOf(team, { name, ...mount });
+    if (!served) throw new RuntimeError("NOT_FOUND", `This server has no workspace ${name}.`);
+    const server = this.#serverOf(served);
+    if (!server.isRunning && [...this.#servers.values()].filter(({ isRunning }) => isRunning).length >= SERVERS_MAX) {
+      throw new RuntimeError("UNAVAILABLE", `This server has ${SERVERS_MAX} different workspace directories mounted.`);
+    }
+    await server.start();
+    const others = machine.content.workspaces ?? [];
+    // Not the lowest that is free, at which an earlier mount's last users may still knock.
+    let port: number;
+    do port = randomInt(PORTS.min, PORTS.max);
+    while (others.some((other) => other.port === port));
+    const mounted = { name, ...mount, port, served: this.#markOf(served) };
+    using undo = new DisposableStack();
+    machine.setWorkspaces([...others, mounted]);
+    undo.defer(() => this.#forget(machine, mount.path));
+    this.#offer(machine, mounted, served);
+    await this.#ask(machine, (channel) => mountNfs(channel, mount, port)).catch((cause) => {
+      if (!(cause instanceof GuestError) || cause.code.startsWith("GUEST_")) throw cause;
+      throw new RuntimeError("BAD_REQUEST", `Cannot mount ${name} at ${mount.path}. ${messageOf(cause)}.`, { cause });
+    });
+    undo.move();
+  }
+
+  async unmount(machine: Machine, path: string, force: boolean): Promise<void> {
+    if (force) {
+      await this.#ask(machine, (channel) => syncNfs(channel, path)).catch(() => {});
+      return this.#abandon(machine, path);
+    }
+    await this.#ask(machine, (channel) => unmount(channel, path, { lazy: false })).catch((cause) => {
+      throw codeOf(cause) === "EBUSY" ? mountInUse(path, cause) : cause;
+    });
+    this.#forget(machine, path);
+  }
+
+  /** For a machine that has just started from a capture with mounts. It loses those that its team may not have here. */
+  async reconnect(team: string, machine: Machine): Promise<void> {
+    const mounts = machine.content.workspaces ?? [];
+    const isBooted = !machine.content.memory;
+    const broken = isBooted ? mounts : mounts.filter((mounted) => !this.#offerAgain(team, machine, mounted));
+    for (const { path } of broken.toSorted(byDepth).reverse()) {
+      if (isBooted) this.#forget(machine, path);
+      else await this.#abandon(machine, path);
+    }
+    for (const { name, path, subPath, readOnly } of broken.toSorted(byDepth)) {
+      if (this.has(team, name)) await this.mount(team, machine, name, { path, subPath, readOnly });
+    }
+  }
+
+  /** For a machine that an earlier server left. A mount whose workspace is missing waits for a server that has it. */
+  adopt(team: string, machine: Machine): void {
+    for (const mounted of machine.content.workspaces ?? []) {
+      if (this.#offerAgain(team, machine, mounted)) continue;
+      this.#host.logger.warn(`A sandbox has the workspace ${mounted.name} mounted, which is missing or has moved.`);
+    }
+  }
+
+  async writeBack(machine: Machine): Promise<void> {
+    const writable = (machine.content.workspaces ?? []).filter(({ readOnly }) => !readOnly);
+    await Promise.allSettled(writable.map(({ path }) => this.#ask(machine, (channel) => syncNfs(channel, path))));
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    await Promise.all([...this.#servers.values()].map((server) => server[Symbol.asyncDispose]()));
+  }
+
+  #exportOf(team: string, { name, subPath = "", readOnly = false }: Mount & { name: string }): Export | undefined {
+    const location = this.#locations.get(workspaceKey(team, name));
+    return location && { location, subPath, readOnly };
+  }
+
+  /** A guest's file handles hold only for the same export on the same server. */
+  #markOf(served: Export): string {
+    return `${this.#host.store.repository.serverId}/${idOf(served)}`;
+  }
+
+  #serverOf(served: Export): ExportServer {
+    const id = idOf(served);
+    const server = this.#servers.get(id) ?? new ExportServer(join(this.#directory, id), served, this.#host.logger);
+    this.#servers.set(id, server);
+    return server;
+  }
+
+  #offerAgain(team: string, machine: Machine, mounted: WorkspaceMount): boolean {
+    const served = this.#exportOf(team, mounted);
+    if (!served || this.#markOf(served) !== mounted.served) return false;
+    this.#offer(machine, mounted, served);
+    return true;
+  }
+
+  #offer(machine: Machine, { path, port }: WorkspaceMount, served: Export): void {
+    const offer = machine.footprint.link.offer(port, (socket) => void this.#serverOf(served).serve(socket));
+    this.#offers.set(machine, (this.#offers.get(machine) ?? new Map<string, Disposable>()).set(path, offer));
+  }
+
+  async #abandon(machine: Machine, path: string): Promise<void> {
+    await this.#ask(machine, (channel) => abandonNfs(channel, path)).catch(() => {});
+    this.#forget(machine, path);
+  }
+
+  #forget(machine: Machine, path: string): void {
+    this.#offers.get(machine)?.get(path)?.[Symbol.dispose]();
+    this.#offers.get(machine)?.delete(path);
+    machine.setWorkspaces((machine.content.workspaces ?? []).filter((mounted) => mounted.path !== path));
+  }
+
+  #ask(machine: Machine, request: (channel: Channel) => Promise<void>): Promise<void> {
+    const answer = machine.guest().then((guest) => request(guest.channel));
+    const message = `The guest did not finish with a workspace within ${GUEST_MS / 1000} s.`;
+    return within(GUEST_MS, answer, () => new RuntimeError("VM_FAILED", message));
+  }
+}

@@ -4,6 +4,7 @@ import { once } from "node:events";
 import { readFile } from "node:fs/promises";
 import { join } from "node:path";
 import { Sandbox } from "e2b";
+import { linkOf, shell, TestNetwork } from "../../test/support/network.ts";
 import { seedRepository, type TestServer } from "../../test/support/server.ts";
 import { elapsedMs, type Row } from "../row.ts";
 import { Rig } from "../sandbox/rig.ts";
@@ -103,4 +104,29 @@ const uploadMemory: Row = {
   },
 };
 
-export const rows: Row[] = [exec, upload, uploadMemory];
+const proxy: Row = {
+  id: "proxy",
+  unit: "requests/s",
+  rounds: 7,
+  async prepare({ small, cleanup }) {
+    const network = cleanup.use(await TestNetwork.start());
+    const server = cleanup.use(await network.startServer());
+    const sandbox = await Sandbox.create({ ...server.sdk, timeoutMs: 3600_000 });
+    const { address } = await linkOf(server, sandbox);
+    await sandbox.files.write("page.txt", "a".repeat(1024));
+    const listening = "until : >/dev/tcp/127.0.0.1/8000; do sleep 0.1; done";
+    await sandbox.commands.run(`python -m http.server 8000 >/dev/null 2>&1 & ${listening}`, NO_LIMIT);
+    const rate = async (target: string): Promise<number> => {
+      const load = `-q -k -c 4 -n ${small ? 4 : 400} -H 'Host: ${sandbox.getHost(8000)}'`;
+      const report = await shell(network.host, `ab ${load} http://${target}/page.txt`);
+      if (!/Failed requests: +0\n/.test(report) || report.includes("Non-2xx")) throw new Error(report);
+      return Number(/Requests per second: +([\d.]+)/.exec(report)?.[1]);
+    };
+    const contest = { value: () => rate(`127.0.0.1:${server.port}`), baseline: () => rate(`${address}:8000`) };
+    await contest.value();
+    await contest.baseline();
+    return contest;
+  },
+};
+
+export const rows: Row[] = [exec, upload, uploadMemory, proxy];

@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
 import { parseDuration, parseMebibytes, parseSize } from "../src/arguments.ts";
+import { nameOf } from "../src/commands/template.ts";
 
 test("sizes and durations are taken as people type them", () => {
   expect(["512", "20GiB", "20 gb", "1.5K"].map(parseSize)).toEqual([512, 20 * 2 ** 30, 20 * 2 ** 30, 1536]);
@@ -12,4 +13,13 @@ test("sizes and durations are taken as people type them", () => {
 test.each(["", "-1", "5ms", "1 month", "1e3", "9".repeat(30)])("%j is neither", (text) => {
   expect(() => parseDuration(text)).toThrow(/such as/);
   expect(() => parseSize(text)).toThrow(/such as/);
+});
+
+test.each([
+  ["ubuntu:24.04", "ubuntu"],
+  ["registry.test:5000/team/My.App@sha256:00", "my-app"],
+  ["oci:/srv/layout/:v1", "layout"],
+  ["docker-archive:/tmp/app.tar.gz", "app"],
+])("a template of %s is named %s", (image, name) => {
+  expect(nameOf(image)).toBe(name);
 });

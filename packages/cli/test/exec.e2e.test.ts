@@ -11,6 +11,7 @@ import { afterAll, beforeAll, describe, expect, onTestFinished, test } from "vit
 import { eventually } from "../../../test/support/guests.ts";
 import { output, VARVE } from "../../../test/support/run.ts";
 import { TestServer } from "../../../test/support/server.ts";
+import { Terminal } from "../../../test/support/terminal.ts";
 
 let server: TestServer;
 let id: string;
@@ -107,39 +108,31 @@ describe("connect", () => {
   });
 
   test("is a terminal that resizes, interrupts, detaches, returns and is restored", async () => {
-    const tmux = (...args: string[]): Promise<string> =>
-      output("tmux", ["-S", join(directory, "tmux"), "-f", "/dev/null", ...args], { env: server.env });
-    const type = (line: string): Promise<string> => tmux("send-keys", line, "Enter");
-    const sees = (pattern: RegExp): Promise<RegExpMatchArray> =>
-      eventually(async () => {
-        const screen = await tmux("capture-pane", "-p", "-J");
-        expect(screen).toMatch(pattern);
-        return screen.match(pattern) as RegExpMatchArray;
-      });
-    await tmux("new-session", "-d", "-x", "150", "-y", "50", "sh");
-    onTestFinished(async () => void (await tmux("kill-server")));
+    await using terminal = await Terminal.open(server.env);
     const watched = (args: string): string =>
       `clear; a=$(stty -g); '${VARVE}' ${args}; s=$?; [ "$a" = "$(stty -g)" ] && echo restored $s`;
 
-    await type(watched(`connect ${id}`));
-    await sees(/user@\w+:~\$/);
-    await tmux("resize-window", "-x", "120", "-y", "40");
-    await type("kept=yes; sh -c 'until [ \"$(stty size)\" = \"40 120\" ]; do :; done; echo re''sized; sleep 1000'");
-    await sees(/resized/);
-    await tmux("send-keys", "C-c");
-    await sees(/\^C\s+user@/);
-    await tmux("send-keys", "C-]");
-    const [, command] = await sees(/To return: varve (.*--attach \d+)\s+restored 0/);
+    await terminal.type(watched(`connect ${id}`));
+    await terminal.sees(/user@\w+:~\$/);
+    await terminal.tmux("resize-window", "-x", "120", "-y", "40");
+    await terminal.type(
+      "kept=yes; sh -c 'until [ \"$(stty size)\" = \"40 120\" ]; do :; done; echo re''sized; sleep 1000'",
+    );
+    await terminal.sees(/resized/);
+    await terminal.press("C-c");
+    await terminal.sees(/\^C\s+user@/);
+    await terminal.press("C-]");
+    const [, command] = await terminal.sees(/To return: varve (.*--attach \d+)\s+restored 0/);
 
-    await type(watched(command));
-    await sees(/^user@\w+:~\$/);
-    await type("echo kept $kept; exit 6");
-    await sees(/kept yes\s+logout\s+restored 6/);
+    await terminal.type(watched(command));
+    await terminal.sees(/^user@\w+:~\$/);
+    await terminal.type("echo kept $kept; exit 6");
+    await terminal.sees(/kept yes\s+logout\s+restored 6/);
 
-    await type(watched("start"));
-    const [, started] = await sees(/user@(\w+):~\$/);
+    await terminal.type(watched("start"));
+    const [, started] = await terminal.sees(/user@(\w+):~\$/);
     await server.varve("rm", started);
-    await sees(/was killed.*\s+restored 1/);
+    await terminal.sees(/was killed.*\s+restored 1/);
   });
 });
 

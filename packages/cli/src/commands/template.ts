@@ -19,7 +19,7 @@ interface PullFlags extends ShapeFlags {
 
 /** `python` for `docker.io/library/python:3.12`, and `app` for `oci-archive:/tmp/app.tar`. */
 export function nameOf(image: string): string {
-  const path = image.replace(/^(oci|oci-archive|docker-archive):/, "").replace(/\/+$/, "");
+  const path = image.replace(/^(oci|oci-archive|docker-archive):/, "").replace(/\/+(:[^/]*)?$/, "");
   const leaf = path.slice(path.lastIndexOf("/") + 1).replace(/(\.tar(\.\w+)?)?([:@].*)?$/, "");
   return leaf.toLowerCase().replace(/[^a-z0-9_-]+/g, "-");
 }
@@ -45,18 +45,18 @@ async function pullAsJob(client: Client, request: object): Promise<string> {
 async function pull(source: string, flags: PullFlags): Promise<void> {
   const client = new Client();
   const image = withAbsolutePath(source);
-  const { startCmd, detach, timeout: timeoutSeconds } = flags;
-  const readyCmd = flags.probe ? listensOn(flags.probe) : flags.readyCmd;
+  const { startCmd: startCommand, detach, timeout: timeoutSeconds } = flags;
+  const readyCommand = flags.probe ? listensOn(flags.probe) : flags.readyCmd;
   const name = flags.name ?? nameOf(image);
   const template = { name, cpuCount: flags.cpu, memoryMB: flags.memory, diskSizeMB: flags.diskSize };
   if (!flags.name) console.error(`The template will be named "${name}".`);
   // Only a build has a log of its commands, and goes on without its client.
-  if (!startCmd && !readyCmd && !detach && timeoutSeconds === undefined) {
+  if (!startCommand && !readyCommand && !detach && timeoutSeconds === undefined) {
     return console.log(await pullAsJob(client, { image, ...template }));
   }
   const build = await client.call<BuildAddress>("POST", "/v3/templates", template);
-  const path = `/v2/templates/${segment(build.templateID)}/builds/${segment(build.buildID)}`;
-  await client.call("POST", path, { fromImage: image, steps: [], startCmd, readyCmd });
+  const path = `/varve/templates/${segment(build.templateID)}/builds/${segment(build.buildID)}`;
+  await client.call("POST", path, { stages: [{ from: { image }, steps: [] }], startCommand, readyCommand });
   if (detach) console.error(watchHint(build));
   else await followBuild(client, build, { timeoutSeconds });
   console.log(build.templateID);

@@ -9,8 +9,9 @@ import { connectTo } from "./target.ts";
 const IDLE_MS = 1000;
 const IDLE_CONNECTIONS_MAX = 64;
 
-/** Node's client counts on both, as a socket has them. */
-const plain = (stream: Duplex): Duplex => Object.assign(stream, { allowHalfOpen: false, ref: () => stream });
+/** What Node's client counts on in a socket. Without `destroySoon` it would wake the guest only to say goodbye. */
+const plain = (stream: Duplex): Duplex =>
+  Object.assign(stream, { allowHalfOpen: false, ref: () => stream, destroySoon: () => stream.destroy() });
 
 /** The connection never leaves the guest, so its certificate has nothing to prove. Some servers want a name. */
 const encrypted = (stream: Duplex): Duplex =>

@@ -31,8 +31,12 @@ function answerTo(upstream: ClientRequest): Promise<Answer> {
 
 function badGateway(error: unknown, { sandbox, port }: Target): unknown {
   if (error instanceof HttpError || hasCode(error, "GUEST_CLOSED", "GUEST_PROTOCOL", "LIMIT_EXCEEDED")) return error;
-  const reason = error instanceof Error ? error.message : String(error);
-  return new HttpError(502, `The server on port ${port} gave no valid HTTP reply: ${reason}`, {
+  // OpenSSL's message is mostly the path of its source.
+  const { code, message } = error as NodeJS.ErrnoException;
+  const problem = sandbox.httpsPorts?.includes(port)
+    ? `is listed in httpsPorts, and gave no valid HTTPS reply: ${code}`
+    : `gave no valid HTTP reply: ${message}`;
+  return new HttpError(502, `The server on port ${port} ${problem}`, {
     sandboxId: sandbox.id,
     port,
   });

@@ -113,6 +113,13 @@ describe("a command", () => {
     await expect(binary.processes.closeStdin({ process })).rejects.toMatchObject({ code: Code.NotFound });
   });
 
+  test("may have a timeout that no timer of Node's can hold", async () => {
+    const request = { process: { cmd: "sleep", args: ["0.2"] } };
+    const headers = { "connect-timeout-ms": "9999999999" };
+    const events = await Array.fromAsync(binary.processes.start(request, { headers }));
+    expect(events.at(-1)?.event?.event.value).toMatchObject({ status: "exit status 0" });
+  });
+
   test("takes a stream of input as it comes", async () => {
     const handle = await sandbox.commands.run("head -n 1; head -n 1", { background: true, stdin: true });
     const line = (text: string) =>
@@ -392,12 +399,22 @@ describe("bad input", () => {
     ["a cut frame", "\0\0\0\0\x09{", "invalid_argument"],
     ["a frame of 2 GB", "\0\x7f\x7f\x7f\x7f{}", "resource_exhausted"],
     ["no program", "\0\0\0\0\x02{}", "process.cmd"],
+    ["no frame", "", "one whole frame"],
+    ["a second frame", "\0\0\0\0\x02{}\0\0\0\0\x02{}", "one whole frame"],
+    ["compression that was not announced", "\x01\0\0\0\x02{}", "flags 1"],
+    ["a wrong type", '\0\0\0\0\x09{"tag":7}', "StartRequest.tag"],
   ])("%s in a stream", async (_name, body, words) => {
     const reply = await envd("/process.Process/Start", {
       headers: { "content-type": "application/connect+json" },
       body,
     });
     expect(reply.body).toContain(words);
+  });
+
+  test("a message that unpacks to more than the limit is refused", async () => {
+    const headers = { "content-type": "application/json", "content-encoding": "gzip" };
+    expect((await envd(STAT, { headers, body: gzipSync('{"path":"/"}') })).status).toBe(200);
+    expect((await envd(STAT, { headers, body: gzipSync(Buffer.alloc(66 << 20)) })).status).toBe(429);
   });
 
   test("a body that claims to be huge is refused before it is sent", async () => {

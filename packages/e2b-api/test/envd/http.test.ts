@@ -1,14 +1,14 @@
 import { once } from "node:events";
-import { createServer, type IncomingMessage } from "node:http";
+import { createServer, type IncomingMessage, type ServerResponse } from "node:http";
 import { type AddressInfo, connect, type Socket } from "node:net";
 import { setTimeout } from "node:timers/promises";
 import { expect, onTestFinished, test } from "vitest";
-import { bodyOf } from "../../src/envd/http.ts";
+import { bodyOf, discardBody, drained } from "../../src/envd/http.ts";
 
 const IDLE_MS = 50;
 
 /** A request for four bytes, of which the client has sent two. */
-async function halfSent(): Promise<{ client: Socket; request: IncomingMessage }> {
+async function halfSent(): Promise<{ client: Socket; request: IncomingMessage; response: ServerResponse }> {
   const server = createServer().listen(0, "127.0.0.1");
   await once(server, "listening");
   const client = connect((server.address() as AddressInfo).port, "127.0.0.1").resume();
@@ -17,8 +17,8 @@ async function halfSent(): Promise<{ client: Socket; request: IncomingMessage }>
     server.close();
   });
   client.write("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 4\r\n\r\nab");
-  const [request] = await once(server, "request");
-  return { client, request };
+  const [request, response] = await once(server, "request");
+  return { client, request, response };
 }
 
 test("a client that stops sending is cut off", async () => {
@@ -26,6 +26,23 @@ test("a client that stops sending is cut off", async () => {
   const closed = once(client, "close");
   await expect(Array.fromAsync(bodyOf(request, IDLE_MS))).rejects.toThrow("cut short");
   await closed;
+});
+
+test("a client that was refused may not send for ever", async () => {
+  const { client, request, response } = await halfSent();
+  response.end();
+  discardBody(request, IDLE_MS);
+  await once(client, "close");
+  expect(request.complete).toBe(false);
+});
+
+test("a client that stops reading is cut off", async () => {
+  const { client, request, response } = await halfSent();
+  const gone = new AbortController();
+  response.on("close", () => gone.abort());
+  client.pause();
+  response.write(Buffer.alloc(64 << 20));
+  await expect(drained({ request, response, signal: gone.signal }, IDLE_MS)).rejects.toThrow("aborted");
 });
 
 test("a client is not blamed for the time that the guest takes", async () => {

@@ -1,7 +1,9 @@
+import { Readable } from "node:stream";
 import { buffer } from "node:stream/consumers";
 import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { filePartsOf } from "../../src/envd/multipart.ts";
+import { SpentChunks } from "../../src/envd/spent-chunks.ts";
 
 const TYPE = "multipart/form-data; boundary=edge";
 
@@ -66,4 +68,24 @@ test("the body is read no faster than its parts are", async () => {
 test("other fields are passed over, and a quote in a name is restored", async () => {
   expect(await parse(encode([["a", Buffer.from("x")]], "other"), 64)).toEqual([]);
   expect(await parse(encode([["a%22b", Buffer.from("x")]]), 64)).toEqual([['a"b', Buffer.from("x")]]);
+});
+
+test("a body's chunks are freed behind the parts that have been read, and never before", async () => {
+  const files = fc.array(fc.uint8Array({ maxLength: 3000, size: "max" }), { minLength: 1, maxLength: 5 });
+  const property = fc.asyncProperty(files, fc.integer({ min: 20, max: 2000 }), async (contents, size) => {
+    const sent = contents.map((content) => Buffer.concat([Buffer.from(".\r\n--edg!"), content]));
+    const bytes = encode(sent.map((content) => ["a", content]));
+    const chunks = (await Array.fromAsync(chunksOf(bytes, size))).map((chunk) =>
+      Buffer.from(new Uint8Array(chunk).buffer),
+    );
+    const spent = new SpentChunks();
+    const received: Buffer[] = [];
+    for await (const { content } of filePartsOf(TYPE, spent.note(Readable.from(chunks)))) {
+      received.push(Buffer.concat(await Array.fromAsync(spent.freeBehind(content), (piece) => Buffer.from(piece))));
+    }
+    expect(received).toEqual(sent);
+    // Only those with the closing boundary or the last piece may be left.
+    expect(chunks.filter((chunk) => chunk.length > 0).length).toBeLessThanOrEqual(3);
+  });
+  await fc.assert(property, { seed: 20260101, numRuns: 40 });
 });

@@ -1,11 +1,23 @@
-"""Drives a sandbox with E2B's Python SDK, first synchronously and then with asyncio."""
+"""Drives a sandbox with E2B's Python SDK, by the client that the argument names: sync or async."""
 
 import asyncio
 import io
 import os
+import sys
 import time
 
-from e2b import AsyncSandbox, CommandExitException, FilesystemEventType, PtySize, Sandbox, TimeoutException
+from e2b import (
+    AsyncSandbox,
+    AuthenticationException,
+    CommandExitException,
+    FilesystemEventType,
+    NotFoundException,
+    PtySize,
+    Sandbox,
+    SandboxQuery,
+    SandboxState,
+    TimeoutException,
+)
 
 PATIENCE_SECONDS = 90
 
@@ -57,6 +69,50 @@ def check_sync():
     assert sandbox.kill() and not sandbox.is_running()
 
 
+async def check_control_plane(api, done):
+    """Both clients have the same calls, and `done` gives the result of one."""
+
+    async def fails(kind, call):
+        try:
+            await done(call())
+        except kind:
+            return True
+
+    labels = {"suite": "a&b=c d"}
+    lifecycle = {"on_timeout": "pause", "auto_resume": True}
+    sandbox = await done(api.create(timeout=600, metadata=labels, lifecycle=lifecycle))
+    before = await done(sandbox.get_info())
+    assert (before.state, before.metadata) == (SandboxState.RUNNING, labels)
+    assert before.lifecycle == {**lifecycle, "paused_retention": None}
+    await done(sandbox.set_timeout(1200))
+    await done(sandbox.update_network({"deny_out": ["192.0.2.0/24"]}))
+    after = await done(sandbox.get_info())
+    assert (after.end_at - before.end_at).total_seconds() >= 600 and after.network["deny_out"] == ["192.0.2.0/24"]
+    metrics = (await done(sandbox.get_metrics()))[-1]
+    assert 0 < metrics.mem_used < metrics.mem_total and metrics.cpu_count == after.cpu_count
+
+    await done(sandbox.files.write("mark", "parent"))
+    [child] = await done(sandbox.fork(timeout=600))
+    snapshot = await done(child.create_snapshot())
+    listed = await done(child.list_snapshots().next_items())
+    assert [item.snapshot_id for item in listed] == [snapshot.snapshot_id]
+    copy = await done(api.create(snapshot.snapshot_id, timeout=600))
+    assert await done(copy.files.read("mark")) == "parent" and await done(copy.kill())
+    assert await done(api.delete_snapshot(snapshot.snapshot_id))
+    assert not await done(api.delete_snapshot(snapshot.snapshot_id))
+
+    await done(sandbox.pause())
+    pages, found = api.list(SandboxQuery(metadata=labels), limit=1), []
+    while pages.has_next:
+        found += [(item.sandbox_id, item.state) for item in await done(pages.next_items())]
+    assert found == [(child.sandbox_id, SandboxState.RUNNING), (sandbox.sandbox_id, SandboxState.PAUSED)], found
+    assert await done(sandbox.files.read("mark")) == "parent"
+
+    assert await done(child.kill()) and await done(sandbox.kill()) and not await done(sandbox.kill())
+    assert await fails(NotFoundException, lambda: api.connect(sandbox.sandbox_id))
+    assert await fails(AuthenticationException, lambda: api.create(api_key="e2b_" + "0" * 40))
+
+
 async def check_async():
     sandbox = await AsyncSandbox.create(timeout=600)
     results = await asyncio.gather(*(sandbox.commands.run(f"echo {number}") for number in range(4)))
@@ -82,6 +138,14 @@ async def check_async():
     assert await sandbox.kill()
 
 
-check_sync()
-asyncio.run(check_async())
-print("both passed")
+async def as_it_is(result):
+    return result
+
+
+if sys.argv[1] == "sync":
+    check_sync()
+    asyncio.run(check_control_plane(Sandbox, as_it_is))
+else:
+    asyncio.run(check_async())
+    asyncio.run(check_control_plane(AsyncSandbox, lambda pending: pending))
+print("passed")

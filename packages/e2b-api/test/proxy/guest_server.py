@@ -1,9 +1,10 @@
-"""Serves on the guest's loopback: port 8000 over IPv4 and port 8006 over IPv6."""
+"""Serves on the guest's loopback: port 8000 over IPv4, port 8006 over IPv6, and port 8443 with TLS."""
 
 import base64
 import hashlib
 import json
 import socket
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -68,5 +69,10 @@ class ServerOnIpv6(ThreadingHTTPServer):
     address_family = socket.AF_INET6
 
 
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("server.pem")
+encrypted = ThreadingHTTPServer(("127.0.0.1", 8443), Handler)
+encrypted.socket = context.wrap_socket(encrypted.socket, server_side=True)
+threading.Thread(target=encrypted.serve_forever).start()
 threading.Thread(target=ServerOnIpv6(("::1", 8006), Handler).serve_forever).start()
 ThreadingHTTPServer(("127.0.0.1", 8000), Handler).serve_forever()

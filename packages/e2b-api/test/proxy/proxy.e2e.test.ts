@@ -5,9 +5,10 @@ import { get } from "node:http";
 import { connect } from "node:net";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
-import type { Sandbox } from "e2b";
+import { Sandbox } from "e2b";
 import { afterAll, beforeAll, expect, test } from "vitest";
 import { eventually, forkOf } from "../../../../test/support/guests.ts";
+import { output } from "../../../../test/support/run.ts";
 import { TestServer } from "../../../../test/support/server.ts";
 import { createSubject, type RawRequest, type Reply, routing, type Subject, send } from "../envd/support.ts";
 
@@ -26,8 +27,13 @@ const seen = async (reply: Promise<Reply>) => JSON.parse((await reply).body);
 beforeAll(async () => {
   server = await TestServer.start();
   const lifecycle = { onTimeout: "pause", autoResume: true } as const;
-  subject = await createSubject(server, { network: { allowPublicTraffic: false }, lifecycle });
+  subject = await createSubject(server, {
+    network: { allowPublicTraffic: false, httpsPorts: [8443, 8080] },
+    lifecycle,
+  });
   ({ sandbox } = subject);
+  const selfSigned = "req -x509 -newkey ed25519 -nodes -subj /CN=guest -keyout - -out -";
+  await sandbox.files.write("server.pem", await output("openssl", selfSigned.split(" ")));
   await sandbox.files.write("server.py", await readFile(join(import.meta.dirname, "guest_server.py"), "utf8"));
   await (await sandbox.commands.run("python server.py", { background: true, timeoutMs: 0 })).disconnect();
   await eventually(async () => expect((await ask("/")).status).toBe(201));
@@ -84,8 +90,30 @@ test("events arrive as they are sent, and the guest learns when their reader lea
   await eventually(async () => expect(await sandbox.files.exists("/tmp/client-left")).toBe(true));
 });
 
-test("a WebSocket carries messages both ways", async () => {
-  const socket = new WebSocket(`ws://127.0.0.1:${server.port}/websocket`, { headers: headersOf(sandbox) });
+test("a port that is listed in httpsPorts is reached over TLS, whatever its certificate", async () => {
+  const headers = headersOf(sandbox, 8443);
+  const body = randomBytes(1 << 20);
+  expect((await seen(ask("/", { headers, body }))).md5).toBe(createHash("md5").update(body).digest("hex"));
+  for (const path of ["/a", "/last", "/b"]) expect(await seen(ask(path, { headers }))).toMatchObject({ path });
+  expect((await seen(ask("/", { headers: headersOf(sandbox, 8080) }))).message).toContain("port is not open");
+});
+
+test("maskRequestHost is the host that the guest sees, and a plain server on a port for TLS is named", async () => {
+  const { snapshotId } = await sandbox.createSnapshot();
+  const network = { maskRequestHost: ["app.test:$", "{PORT}"].join(""), httpsPorts: [8006] };
+  const masked = await Sandbox.create(snapshotId, { ...server.sdk, network });
+  const host = masked.getHost(8000);
+  const { headers } = await seen(send(server, "/", { headers: { host } }));
+  expect(headers).toMatchObject({ host: "app.test:8000", "x-forwarded-host": host });
+  expect(await seen(send(server, "/", { headers: routing(masked, 8006) }))).toMatchObject({
+    code: 502,
+    message: expect.stringContaining("httpsPorts"),
+  });
+  await masked.kill();
+});
+
+test.each([8000, 8443])("a WebSocket carries messages both ways on port %i", async (port) => {
+  const socket = new WebSocket(`ws://127.0.0.1:${server.port}/websocket`, { headers: headersOf(sandbox, port) });
   const [messages, closed] = [on(socket, "message"), once(socket, "close").catch(() => {})];
   expect((await messages.next()).value[0].data).toBe("hello");
   socket.send("quiet");

@@ -12,6 +12,7 @@ import { addSandboxCommands } from "./commands/sandbox.ts";
 import { addServerCommands } from "./commands/server.ts";
 import { addSnapshotCommands } from "./commands/snapshot.ts";
 import { addStorageCommands } from "./commands/storage.ts";
+import { addVolumeCommands } from "./commands/volume.ts";
 
 /** Expected failures carry a code and say what to do. Anything else is a bug, and its stack is worth showing. */
 function describe(error: unknown): string {
@@ -38,6 +39,7 @@ addCompletionCommands(program);
 addSandboxCommands(program.commandsGroup("Sandboxes:"));
 addExecCommands(program.commandsGroup("Inside a sandbox:"));
 addSnapshotCommands(program.commandsGroup("Templates and storage:"));
+addVolumeCommands(program);
 addKeyCommands(program);
 addBuildCommands(program);
 addStorageCommands(program);

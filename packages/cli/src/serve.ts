@@ -30,6 +30,7 @@ export interface ServeFlags extends ExpiryFlags {
   readonly networkDeny?: string[];
   readonly networkDns?: string[];
   readonly allowBootArg?: string[];
+  readonly workspace?: string[];
 }
 
 const shellQuoted = (text: string): string =>
@@ -102,6 +103,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
     },
     extension: flags.extensionUrl === undefined ? undefined : httpExtension(flags.extensionUrl),
     bootArgumentPrefixes: flags.allowBootArg,
+    workspaces: flags.workspace,
     logger,
   });
   logger.info(`Guests run in ${runtime.vmmSummary}`);

@@ -20,3 +20,6 @@ export type { Library } from "./snapshots/library.ts";
 export { templateIdOf } from "./store/names.ts";
 export type { SandboxQuery } from "./store/sandbox-records.ts";
 export type { VmmChoice } from "./vmm/open.ts";
+export type { VolumeEntry, VolumeFiles } from "./volumes/files.ts";
+export type { VolumeMount } from "./volumes/mounts.ts";
+export type { VolumeInfo, Volumes } from "./volumes/volumes.ts";

@@ -6,6 +6,7 @@ import type { Publisher } from "./snapshots/publisher.ts";
 import type { SandboxRecord } from "./store/sandbox-records.ts";
 import type { SnapshotRecord } from "./store/snapshots.ts";
 import type { Store } from "./store/store.ts";
+import { type VolumeMount, volumeMountsOf } from "./volumes/mounts.ts";
 
 /** How far a capture has come. From the start it survives a crash of the server. */
 export interface Safety {
@@ -30,6 +31,7 @@ export interface SandboxInfo extends Settings, Resources {
   readonly startedAt: number;
   /** A running sandbox's deadline, or when it was paused. */
   readonly endsAt: number;
+  readonly volumeMounts: readonly VolumeMount[];
   readonly pause?: {
     readonly memory: boolean;
     readonly safety: Safety;
@@ -87,6 +89,7 @@ export function describeSandbox(
     state: standing.state,
     startedAt,
     endsAt,
+    volumeMounts: volumeMountsOf(id, content),
     pause: pause && { memory: content.memory !== undefined, safety: safetyOf(store, publisher, pause), shelved },
   };
 }

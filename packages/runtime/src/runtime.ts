@@ -23,6 +23,7 @@ import { recover } from "./lifecycle/recovery.ts";
 import { remediesOf } from "./lifecycle/relief.ts";
 import { Sandboxes } from "./lifecycle/sandboxes.ts";
 import { Transitions } from "./lifecycle/transitions.ts";
+import { inTurn } from "./lifecycle/turns.ts";
 import type { Host } from "./machine/host.ts";
 import { WarmPools } from "./machine/pool.ts";
 import { Prefetcher } from "./machine/prefetcher.ts";
@@ -39,6 +40,8 @@ import { Publisher } from "./snapshots/publisher.ts";
 import { Templates } from "./snapshots/templates.ts";
 import { openStore } from "./store/store.ts";
 import { openVmm, type VmmChoice } from "./vmm/open.ts";
+import type { Occupants } from "./volumes/content.ts";
+import { Volumes } from "./volumes/volumes.ts";
 
 /** A start does not wait out an outage. */
 const CONNECT_MS = 3000;
@@ -63,6 +66,8 @@ export interface RuntimeOptions extends CapacityOptions {
   readonly extension?: Extension;
   /** The beginnings of the kernel arguments that a cold start may ask for. By default none. */
   readonly bootArgumentPrefixes?: readonly string[];
+  /** What sandboxes may mount together: `[TEAM/]NAME=DIRECTORY` or `[TEAM/]NAME=s3://BUCKET[/PREFIX]`. */
+  readonly workspaces?: readonly string[];
   readonly logger?: Logger;
 }
 
@@ -78,6 +83,7 @@ interface Parts {
   readonly publisher: Publisher;
   readonly pools: WarmPools;
   readonly templates: Templates;
+  readonly volumes: Volumes;
   readonly collector: Collector;
   readonly monitor: Monitor;
   readonly extension: Extension | undefined;
@@ -88,6 +94,7 @@ interface Parts {
 export class Runtime implements AsyncDisposable {
   readonly sandboxes: Sandboxes;
   readonly snapshots: Library;
+  readonly volumes: Volumes;
   readonly builds: Builds;
   /** What runs the guests, and why. */
   readonly vmmSummary: string;
@@ -103,6 +110,7 @@ export class Runtime implements AsyncDisposable {
     this.#expiry = expiry;
     this.sandboxes = new Sandboxes(parts);
     this.snapshots = new Library(parts);
+    this.volumes = parts.volumes;
     this.builds = new Builds(parts);
     this.vmmSummary = parts.host.vmm.summary;
     this.networkSummary = parts.host.network.summary;
@@ -138,8 +146,16 @@ export class Runtime implements AsyncDisposable {
     const host: Host = { store, daemon, vmm, capacity, network, compactor, prefetcher, background, logger, bootFiles };
     const catalog = new Catalog(store, background, hostTag(vmm.identity));
     const publisher = new Publisher(store, compactor, background);
-    const transitions = new Transitions({ host, publisher, catalog, extension });
     const templates = new Templates({ host, catalog, publisher, cache });
+    const occupants: Occupants = {
+      machineOf: (id) => transitions.residents.find(id),
+      unshelve: async (id) => {
+        if (transitions.residents.isShelved(id))
+          await inTurn({ host, transitions, catalog }, "connect", id, () => true);
+      },
+    };
+    const volumes = resources.use(new Volumes({ host, templates, occupants, workspaces: options.workspaces ?? [] }));
+    const transitions = new Transitions({ host, publisher, catalog, extension, mounts: volumes.mounts });
     for (const template of await appTemplates()) templates.register(template);
     const collector = new Collector(store, catalog);
     const memoryBytes = options.poolMemoryBytes ?? capacity.totalBytes * DEFAULT_POOL_MEMORY_SHARE;
@@ -157,13 +173,26 @@ export class Runtime implements AsyncDisposable {
 
     await recover(host, publisher, (sandbox, machine) => transitions.adopt(sandbox, machine));
     transitions.takeOver();
+    volumes.start();
     for (const { id } of store.snapshots.unpublished()) publisher.enqueue(id);
     enforceDeadlines(host, transitions);
     new Pressure(host, remediesOf(host, transitions, pools)).watch();
     const monitor = new Monitor(host, transitions.residents, transitions.journal);
     startHousekeeping(host, catalog, collector, options.expiry);
     return new Runtime(
-      { host, transitions, catalog, publisher, pools, templates, collector, monitor, extension, bootArgumentPrefixes },
+      {
+        host,
+        transitions,
+        catalog,
+        publisher,
+        pools,
+        templates,
+        volumes,
+        collector,
+        monitor,
+        extension,
+        bootArgumentPrefixes,
+      },
       resources.move(),
       options.expiry,
     );
@@ -226,9 +255,10 @@ export class Runtime implements AsyncDisposable {
     throw new RuntimeError("VM_FAILED", `These sandboxes could not be paused, and run on:\n${failures.join("\n")}`);
   }
 
-  /** Resolves when the repository has every snapshot and pause that there is now. */
-  publishAll(): Promise<void> {
-    return this.#parts.publisher.publishAll();
+  /** Resolves when the repository has every snapshot, pause and volume that there is now. */
+  async publishAll(): Promise<void> {
+    await this.#parts.publisher.publishAll();
+    await this.volumes.publishAll();
   }
 
   [Symbol.asyncDispose](): Promise<void> {

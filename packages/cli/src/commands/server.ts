@@ -38,6 +38,11 @@ export function addServerCommands(program: Command): void {
     )
     .option("--pool-memory <size>", "the limit of all pools together (default: 5% of memory)", parseSize)
     .option("--kernel <dir>", "a guest kernel other than Debian's: a directory with vmlinux and modules/")
+    .option(
+      "--workspace <[team/]name=location>",
+      "a directory or s3://BUCKET[/PREFIX] that sandboxes may share (repeatable)",
+      repeated,
+    )
     .option("--allow-boot-arg <prefix>", "let cold starts add kernel arguments that begin so (repeatable)", repeated)
     .addOption(
       new Option("--vmm <vmm>", "what runs the guests")

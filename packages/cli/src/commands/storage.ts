@@ -43,7 +43,7 @@ async function showUsage(flags: OutputFlags): Promise<void> {
   const usage = await new Client().job<Usage>("/varve/df", {});
   if (wantsJson(flags)) return printJson(usage);
   const { repository, local } = usage;
-  const { image, template, snapshot, paused, running, garbage } = repository.byKind;
+  const { image, template, snapshot, volume, paused, running, garbage } = repository.byKind;
   const row = (label: string, bytes: number, count?: number): string[] => [
     label,
     count?.toString() ?? "",
@@ -56,6 +56,7 @@ async function showUsage(flags: OutputFlags): Promise<void> {
       row("Converted image layers", image.bytes, image.count),
       row("Templates", template.bytes, template.count),
       row("Snapshots", snapshot.bytes, snapshot.count),
+      row("Volumes", volume.bytes, volume.count),
       row("Paused sandboxes", paused.bytes, paused.count),
       row("Held for running sandboxes", running.bytes),
       row("Garbage", garbage.bytes),

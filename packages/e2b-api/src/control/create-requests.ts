@@ -3,6 +3,7 @@ import { bandwidthSchema, type CreateRequest, type NetworkPolicy, networkPolicyS
 import { z } from "zod";
 import { ENVD_PORT } from "../envd/wire.ts";
 import type { Caller } from "../keys/caller.ts";
+import { volumeMountSchema } from "../volumes/requests.ts";
 import { HttpError } from "./errors.ts";
 import {
   extensionParams,
@@ -113,7 +114,7 @@ const commonSchema = z.object({
       httpsPorts: z.array(httpsPort).max(HTTPS_PORTS_MAX).nullish(),
     })
     .nullish(),
-  volumeMounts: unsupported,
+  volumeMounts: z.array(volumeMountSchema).max(MOUNTS_MAX).nullish(),
   limits: limitsSchema.nullish(),
   customExtensionParams: extensionParams.nullish(),
   // An empty object asks for the gateway too.
@@ -170,6 +171,7 @@ export function settingsOf(
     timeoutMs: 1000 * (body.timeout ?? defaults.timeout),
     metadata: body.metadata ?? {},
     env: body.envVars ?? {},
+    volumeMounts: body.volumeMounts ?? undefined,
     // Without a token, whoever learns the ID is root in the sandbox. A team must ask for that.
     secure: defaults.alwaysSecure || (body.secure ?? !caller.admin),
     privateTraffic: body.network?.allowPublicTraffic === false,

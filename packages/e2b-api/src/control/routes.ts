@@ -1,4 +1,5 @@
 import { addTemplateRoutes } from "../templates/template-routes.ts";
+import { addVolumeRoutes } from "../volumes/routes.ts";
 import type { Api, RouteContext } from "./api.ts";
 import { addCreateRoutes } from "./create-routes.ts";
 import { addJobRoutes } from "./job-routes.ts";
@@ -17,6 +18,7 @@ export function addRoutes(api: Api, context: RouteContext): void {
   addLogRoutes(api, context);
   addSnapshotRoutes(api, context);
   addTemplateRoutes(api, context);
+  addVolumeRoutes(api, context);
   addNodeRoutes(api, context);
   addJobRoutes(api, context);
   refuseSecrets(api);

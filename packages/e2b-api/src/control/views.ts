@@ -81,7 +81,7 @@ export function listed(sandbox: SandboxInfo): z.infer<typeof listedSchema> {
     pausedRetentionSeconds: null,
     expiresAt: null,
     metadata,
-    volumeMounts: [],
+    volumeMounts: sandbox.volumeMounts,
     safety: pause?.safety,
     shelved: pause?.shelved,
   };

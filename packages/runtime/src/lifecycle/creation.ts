@@ -12,6 +12,7 @@ import { DEFAULT_TEAM } from "../snapshots/details.ts";
 import type { Templates } from "../snapshots/templates.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
 import { documentKey } from "../store/snapshots.ts";
+import type { VolumeMount } from "../volumes/mounts.ts";
 import type { Transitions } from "./transitions.ts";
 
 type Chosen =
@@ -31,6 +32,7 @@ type Chosen =
 /** What every new sandbox may be given. */
 export interface SandboxOptions extends Readonly<Partial<Pick<Settings, Chosen>>> {
   readonly timeoutMs: number;
+  readonly volumeMounts?: readonly VolumeMount[];
   /** Whether it gets an access token, and a traffic token. */
   readonly secure?: boolean;
   readonly privateTraffic?: boolean;
@@ -108,8 +110,15 @@ export async function createFromSnapshot(parts: CreationParts, request: CreateRe
     throw snapshotNotFound(request.template);
   }
   catalog.markUsed(snapshot);
-  const { timeoutMs, signal } = request;
-  return await transitions.create({ content, settings, timeoutMs, signal, takeWarm: () => pools.take(id) });
+  const { timeoutMs, volumeMounts, signal } = request;
+  return await transitions.create({
+    content,
+    settings,
+    timeoutMs,
+    volumeMounts,
+    signal,
+    takeWarm: () => pools.take(id),
+  });
 }
 
 function checkBootArguments(given: readonly string[], prefixes: readonly string[]): void {
@@ -141,6 +150,7 @@ export async function createFromImage(parts: CreationParts, request: ColdRequest
     content: withDrives(root.content, drives),
     settings: { ...settingsOf(request, { templateId: newId() }), bootArguments: [...bootArguments] },
     timeoutMs,
+    volumeMounts: request.volumeMounts,
     signal,
     afterFirstBoot: async (guest) => {
       if (root.needsGrowing) await guest.growDisk(root.content.diskMiB * 2 ** 20);

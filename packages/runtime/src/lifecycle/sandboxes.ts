@@ -8,6 +8,7 @@ import type { NetworkPolicy } from "../network/policy.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import { checkedName } from "../store/names.ts";
 import type { SandboxQuery, SandboxRecord } from "../store/sandbox-records.ts";
+import type { VolumeMount } from "../volumes/mounts.ts";
 import {
   type ColdRequest,
   type CreateRequest,
@@ -141,6 +142,24 @@ export class Sandboxes {
       host.store.sandboxes.update({ ...record, settings: { ...record.settings, network } });
       undo.move();
       transitions.journal.log(id, "Network policy changed");
+      return true;
+    });
+  }
+
+  /** Mounts a volume or a shared workspace of the sandbox's team. */
+  async mount(id: string, mount: VolumeMount): Promise<void> {
+    const { mounts, residents } = this.#parts.transitions;
+    await inTurn(this.#parts, "configure", id, async ({ settings: { team } }) => {
+      await mounts.mount({ id, team }, residents.machineOf(id), mount);
+      return true;
+    });
+  }
+
+  /** Without `force`, a mount that is in use stays. */
+  async unmount(id: string, path: string, { force = false } = {}): Promise<void> {
+    const { mounts, residents } = this.#parts.transitions;
+    await inTurn(this.#parts, "configure", id, async () => {
+      await mounts.unmount(id, residents.machineOf(id), path, force);
       return true;
     });
   }

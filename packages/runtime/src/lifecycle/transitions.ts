@@ -9,6 +9,7 @@ import type { Catalog } from "../snapshots/catalog.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";
+import type { VolumeMount, VolumeMounts } from "../volumes/mounts.ts";
 import { PauseClaims } from "./claims.ts";
 import type { Extension } from "./extension.ts";
 import { withEnvironment, withResolvedNames } from "./identity.ts";
@@ -23,6 +24,7 @@ export interface Birth extends StartOptions {
   readonly content: Content;
   readonly settings: Settings;
   readonly timeoutMs: number;
+  readonly volumeMounts?: readonly VolumeMount[];
   /** Gives a pool's machine, if one is ready. */
   readonly takeWarm?: () => Machine | undefined;
 }
@@ -32,6 +34,7 @@ interface Parts {
   readonly publisher: Publisher;
   readonly catalog: Catalog;
   readonly extension: Extension | undefined;
+  readonly mounts: VolumeMounts;
 }
 
 /** What each change of state does. The caller holds the sandbox's turn, and has checked that the change is allowed. */
@@ -40,6 +43,7 @@ export class Transitions {
   readonly journal = new Journal();
   readonly quotas = new Quotas();
   readonly residents: Residents;
+  readonly mounts: VolumeMounts;
   /** Of creates, forks' children among them, since the server's start. */
   readonly counts = { starting: 0, createSuccesses: 0, createFails: 0 };
   readonly #host: Host;
@@ -47,7 +51,8 @@ export class Transitions {
   readonly #claims: PauseClaims;
   readonly #starter: Starter;
 
-  constructor({ host, publisher, catalog, extension }: Parts) {
+  constructor({ host, publisher, catalog, extension, mounts }: Parts) {
+    this.mounts = mounts;
     this.#host = host;
     this.#publisher = publisher;
     this.#claims = new PauseClaims(host, catalog);
@@ -58,6 +63,7 @@ export class Transitions {
   /** Takes over a machine that an earlier server left running. */
   adopt({ id, settings }: SandboxRecord, machine: Machine): void {
     this.#own(id, machine, this.quotas.count(settings.team, machine.content));
+    this.mounts.adopted({ id, team: settings.team }, machine);
     this.journal.log(id, "A new server adopted the sandbox. Its earlier log and metrics are gone.");
   }
 
@@ -97,6 +103,7 @@ export class Transitions {
     const id = woken?.id ?? newId();
     const machine = undo.use(woken ?? (await this.#starter.start(id, settings, content, birth)));
     undo.defer(() => this.#starter.announceStop(id, machine.id));
+    await this.mounts.created({ id, team: settings.team }, machine, birth.volumeMounts);
     this.#host.background.signal.throwIfAborted();
     const now = Date.now();
     const standing = { state: "running", machineId: machine.id } as const;
@@ -175,7 +182,9 @@ export class Transitions {
       const shelved = this.residents.isShelved(id);
       await using undo = new AsyncDisposableStack();
       const share = shelved ? undefined : undo.use(this.quotas.take(settings.team, pause.content));
-      const machine = undo.use(await this.#starter.start(id, settings, contentOf(pause), { urgent: shelved }));
+      const start = (content: Content): Promise<Machine> =>
+        this.#starter.start(id, settings, content, { urgent: shelved });
+      const machine = undo.use(await this.mounts.resume({ id, team: settings.team }, contentOf(pause), start));
       undo.defer(() => this.#starter.announceStop(id, machine.id));
       const endsAt = Math.max(shelved ? sandbox.endsAt : 0, Date.now() + timeoutMs);
       database.transaction(() => {
@@ -202,9 +211,17 @@ export class Transitions {
       this.residents.remove(id);
     };
     using _journal = { [Symbol.dispose]: () => sandboxes.get(id) ?? this.journal.forget(id) };
-    if (sandbox.standing.state === "paused") return await this.#claims.withPause(sandbox, async () => erase());
+    if (sandbox.standing.state === "paused") {
+      return await this.#claims.withPause(sandbox, async ({ content }) => {
+        erase();
+        await this.mounts.ended(id, content);
+      });
+    }
+    const machine = this.residents.machineOf(id);
+    await this.mounts.beforeKill(machine);
     erase();
     await this.#destroyMachine(id, sandboxNotFound(id, "It was killed."));
+    await this.mounts.ended(id, machine.content);
     return true;
   }
 

@@ -1,0 +1,95 @@
+import { chown, mkdir, mkdtempDisposable, readdir, readFile, stat, symlink, writeFile } from "node:fs/promises";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { GetObjectCommand, ListObjectsV2Command, PutObjectCommand } from "@aws-sdk/client-s3";
+import { Sandbox } from "e2b";
+import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
+import { eventually, forkOf, sh } from "./support/guests.ts";
+import { BUCKET, Minio, whyNoMinio } from "./support/minio.ts";
+import { TestServer } from "./support/server.ts";
+import { mount, unmount } from "./support/volumes.ts";
+
+const OWNER = 4321;
+
+// rclone comes from the same place as MinIO.
+describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
+  const resources = new AsyncDisposableStack();
+  let server: TestServer;
+  let minio: Minio;
+  let outside: string;
+  let shared: string;
+
+  beforeAll(async () => {
+    outside = resources.use(await mkdtempDisposable(join(tmpdir(), "varve-workspace-"))).path;
+    shared = join(outside, "shared");
+    await mkdir(shared);
+    await chown(shared, OWNER, OWNER);
+    await writeFile(join(outside, "secret"), "kept");
+    minio = resources.use(await Minio.start());
+    const workspaces = [
+      `files=${shared}`,
+      `bucket=s3://${BUCKET}/inside?endpoint=${minio.endpoint}`,
+      `acme/theirs=${outside}`,
+    ];
+    server = resources.use(
+      await TestServer.start({ args: workspaces.flatMap((one) => ["--workspace", one]), env: minio.env }),
+    );
+  });
+  afterEach(() => server.killAll());
+  afterAll(() => resources.disposeAsync());
+
+  const create = (volumeMounts = {}) => Sandbox.create({ ...server.sdk, timeoutMs: 900_000, volumeMounts });
+  const sendOddNames = async (sandbox: Sandbox): Promise<string> => {
+    await sandbox.files.write("names.py", await readFile(join(import.meta.dirname, "support/nfs-names.py"), "utf8"));
+    return sh(sandbox, "python3 -S names.py");
+  };
+
+  test("many sandboxes work in a directory, through a pause, a fork and a restart", async () => {
+    await writeFile(join(shared, "given"), "by the host");
+    const first = await create({ "/work": "files" });
+    expect(await sh(first, "cd /work; mkdir part; echo 1 >part/one; ln -s given link; cat link")).toBe("by the host");
+    await first.pause();
+    await first.connect();
+    const [second] = await forkOf(first, 1);
+    expect((await second.getInfo()).volumeMounts).toEqual([{ name: "files", path: "/work" }]);
+    await sh(second, "echo 2 >/work/part/two");
+    await server.crashAndRestart();
+    expect(await sh(first, "cat /work/part/one /work/part/two")).toBe("1\n2");
+    await eventually(async () => expect(await readFile(join(shared, "part/two"), "utf8")).toBe("2\n"));
+    expect(await stat(join(shared, "part/two"))).toMatchObject({ uid: OWNER });
+
+    const port = await sh(second, "grep -oP ',port=\\K\\d+' /proc/mounts");
+    expect(await unmount(server, second, "/work")).toBe("ok");
+    await expect(sh(second, `exec 3<>/dev/tcp/192.0.0.1/${port}`)).rejects.toThrow();
+    expect(await mount(server, second, { name: "theirs", path: "/work" })).toMatch(/^404 /);
+    expect(await mount(server, second, { name: "files", path: "/work", subPath: "part", readOnly: true })).toBe("ok");
+    const writing = "sudo mount -o remount,rw /work; ls /work; touch /work/three 2>/dev/null || echo refused";
+    expect(await sh(second, writing)).toBe("one\ntwo\nrefused");
+  });
+
+  test("no name or link leads out of a directory", async () => {
+    await symlink(outside, join(shared, "planted"));
+    const sandbox = await create({ "/work": "files" });
+    await sh(sandbox, `ln -s ${outside} /work/own`);
+    expect(await sendOddNames(sandbox)).toBe("create True");
+    await eventually(async () =>
+      expect(await readdir(shared)).toEqual(expect.arrayContaining(["escaped", "own.rclonelink"])),
+    );
+    expect((await readdir(outside)).sort()).toEqual(["secret", "shared"]);
+  });
+
+  test("an S3 prefix is a directory too, and nothing beside it is reached", async () => {
+    const put = (Key: string) => minio.client.send(new PutObjectCommand({ Bucket: BUCKET, Key, Body: Key }));
+    await Promise.all(["inside/given", "secret"].map(put));
+    const sandbox = await create({ "/work": "bucket" });
+    expect(await sendOddNames(sandbox)).toBe("create True");
+    expect(await sh(sandbox, "mkdir /work/out; echo result >/work/out/f; cat /work/given")).toBe("inside/given");
+    await sandbox.kill();
+    await eventually(async () => {
+      const { Body } = await minio.client.send(new GetObjectCommand({ Bucket: BUCKET, Key: "inside/out/f" }));
+      expect(await Body?.transformToString()).toBe("result\n");
+    });
+    const { Contents = [] } = await minio.client.send(new ListObjectsV2Command({ Bucket: BUCKET }));
+    expect(Contents.map(({ Key = "" }) => Key).filter((key) => !key.startsWith("inside/"))).toEqual(["secret"]);
+  });
+});

@@ -22,7 +22,7 @@ describe("compaction", () => {
     return result;
   }
 
-  test("bounds any chain, merges rarely, and rewrites each byte only a few times", () => {
+  test("bounds any chain, merges rarely, and rewrites each byte only a few times", async () => {
     const sizes = fc.array(
       fc.nat(30).map((power) => 2 ** power),
       { minLength: 300, maxLength: 300 },
@@ -33,7 +33,7 @@ describe("compaction", () => {
       expect(merges).toBeLessThanOrEqual(300 / 5);
       expect(rewritten).toBeLessThan(12 * captures.reduce((a, b) => a + b));
     });
-    fc.assert(property, { seed: 1 });
+    await fc.assert(property, { seed: 1 });
   });
 
   test("leaves one large layer alone under many small ones", () => {

@@ -15,6 +15,8 @@ TEST_PACKAGES=(
   busybox-static fio bindfs util-linux tmux python3 python3-venv
   docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl libfaketime zsh fish
 )
+TOOLS=(rclone=rclone)
+TEST_TOOLS=(minio=minio-server)
 
 say() { printf 'setup: %s\n' "$*" >&2; }
 fail() { say "$*"; exit 1; }
@@ -57,9 +59,11 @@ install_packages() {
 conda_client() { command -v micromamba || command -v mamba || command -v conda; }
 
 conda_install() {
-  say "installing $2 from conda-forge into $1"
-  rm -rf "$1"
-  quietly "$(conda_client)" create --yes --quiet --prefix "$PWD/$1" --override-channels --channel conda-forge "$2"
+  local prefix=$1
+  shift
+  say "installing $* from conda-forge into $prefix"
+  rm -rf "$prefix"
+  quietly "$(conda_client)" create --yes --quiet --prefix "$PWD/$prefix" --override-channels --channel conda-forge "$@"
 }
 
 is_new_enough() {
@@ -100,20 +104,21 @@ install_dependencies() {
   echo "$wanted" >"$stamp"
 }
 
-install_test_servers() {
-  # Older releases have it in QEMU's own package.
-  [[ -x /usr/lib/qemu/virtiofsd ]] || install_packages virtiofsd
-  [[ -x .varve/tools/bin/minio ]] && return
+# Each is PROGRAM=PACKAGE. Debian 12 has no MinIO, and its rclone cannot serve NFS.
+install_tools() {
+  local tool missing=()
+  for tool in "$@"; do [[ -x .varve/tools/bin/${tool%=*} ]] || missing+=("${tool%=*}"); done
+  ((${#missing[@]})) || return 0
   if conda_client >/dev/null; then
-    conda_install .varve/tools minio-server
+    conda_install .varve/tools "${@#*=}"
   else
-    say "the S3 tests need MinIO, which comes from conda-forge. Install micromamba to run them."
+    say "${missing[*]} would come from conda-forge. Shared workspaces need rclone, and the S3 tests MinIO. Install micromamba for them."
   fi
 }
 
 case "${1-}" in
   "") tests=false ;;
-  --tests) tests=true PACKAGES+=("${TEST_PACKAGES[@]}") ;;
+  --tests) tests=true PACKAGES+=("${TEST_PACKAGES[@]}") TOOLS+=("${TEST_TOOLS[@]}") ;;
   *) fail "unknown option $1. The only one is --tests." ;;
 esac
 [[ $(uname -sm) == "Linux x86_64" ]] && command -v apt-get >/dev/null ||
@@ -125,7 +130,9 @@ dpkg --compare-versions "$(dpkg-query --show --showformat='${Version}' liburing-
   fail "this system's liburing is older than $LIBURING_OLDEST. Varve needs Debian 12, Ubuntu 24.04 or later."
 install_node
 install_dependencies
-if $tests; then install_test_servers; fi
+install_tools "${TOOLS[@]}"
+# Older releases have it in QEMU's own package.
+if $tests && [[ ! -x /usr/lib/qemu/virtiofsd ]]; then install_packages virtiofsd; fi
 say "compiling the addons and the guest agent"
 quietly scripts/with-node npm run compile --workspaces --if-present
 scripts/as-root node scripts/prepare-guest.ts "$@"

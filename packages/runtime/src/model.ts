@@ -14,6 +14,8 @@ export const settingsSchema = z.object({
   trafficToken: z.string().optional(),
   onTimeout: z.enum(["kill", "pause", "pause-disk"]),
   wakeOnTraffic: z.boolean(),
+  /** It is killed once a pause has lasted this long. */
+  retentionMs: z.int().optional(),
   network: networkPolicySchema.optional(),
   bandwidth: bandwidthSchema.optional(),
   resolvedNames: resolvedNamesSchema.optional(),

@@ -10,6 +10,7 @@ import {
   imageSource,
   NOT_SUPPORTED,
   reference,
+  retentionSeconds,
   seconds,
   shapeFields,
   unsupported,
@@ -102,6 +103,7 @@ const commonSchema = z.object({
   secure: z.boolean().nullish(),
   autoPause: z.boolean().nullish(),
   autoPauseMemory: z.boolean().nullish(),
+  pausedRetentionSeconds: retentionSeconds.optional(),
   autoResume: z.object({ enabled: z.boolean() }).nullish(),
   // E2B spells it the first way, and AgentENV's cold start the second. To ignore either would open the network.
   allow_internet_access: z.boolean().nullish(),
@@ -177,6 +179,7 @@ export function settingsOf(
     privateTraffic: body.network?.allowPublicTraffic === false,
     onTimeout: autoPause ? (diskOnly ? "pause-disk" : "pause") : "kill",
     wakeOnTraffic,
+    retentionMs: body.pausedRetentionSeconds ? 1000 * body.pausedRetentionSeconds : undefined,
     network: policyOf(
       { ...body.network, allow_internet_access: body.allow_internet_access ?? body.allowInternetAccess },
       "network",

@@ -1,7 +1,7 @@
 import { once } from "node:events";
 import type { FastifyReply } from "fastify";
 import { z } from "zod";
-import { qualifyName, teamOfName, usableTemplate } from "../keys/names.ts";
+import { claimName, teamOfName, usableTemplate } from "../keys/names.ts";
 import { type Api, type RouteContext, whenClientLeaves } from "./api.ts";
 import { errorBody, errorSchema } from "./errors.ts";
 import { imageSource, reference, shapeFields, shapeOf } from "./requests.ts";
@@ -63,7 +63,12 @@ export function addJobRoutes(api: Api, { runtime }: RouteContext): void {
     { schema: { summary: "Make a template of an image", body: pullSchema, response } },
     async ({ body, caller }, reply) => {
       const team = teamOfName(caller, body.name);
-      const request = { source: body.image, name: qualifyName(team, body.name), team, ...shapeOf(body) };
+      const request = {
+        source: body.image,
+        name: claimName(snapshots, caller, team, body.name),
+        team,
+        ...shapeOf(body),
+      };
       await runJob(reply, async ({ signal, progress: onProgress }) =>
         snapshotView(await snapshots.pull({ ...request, anonymous: !caller.admin, signal, onProgress })),
       );

@@ -1,4 +1,4 @@
-import type { Sandboxes } from "@varve/runtime";
+import { type Runtime, templateIdOf } from "@varve/runtime";
 import { z } from "zod";
 import { type Caller, teamFilter } from "../keys/caller.ts";
 import { meaningsOf } from "../keys/names.ts";
@@ -17,14 +17,20 @@ const pageQuery = olderQuery.extend({
 });
 
 /** Goes by the sandboxes' own records, since a template may have been deleted, or its name moved. */
-function templateFilter(sandboxes: Sandboxes, caller: Caller, reference: string): string {
-  const meanings = meaningsOf(caller, reference.toLowerCase().replace(/:default$/, ""));
+function templateFilter({ sandboxes, snapshots }: Runtime, caller: Caller, reference: string): string {
+  const meanings = meaningsOf(caller, reference.toLowerCase().replace(/:default$/, "")).flatMap((meaning) => [
+    // A name without a tag stands for all of a template's builds, and a build's ID for its name.
+    ...(meaning.includes(":") ? [] : [templateIdOf(meaning)]),
+    meaning,
+    ...(snapshots.known(meaning)?.names.slice(0, 1) ?? []),
+  ]);
   const isUsed = (template: string): boolean =>
     sandboxes.list({ team: teamFilter(caller), template, limit: 1 }).length > 0;
   return meanings.find(isUsed) ?? reference;
 }
 
-export function addListRoutes(api: Api, { runtime: { sandboxes } }: RouteContext): void {
+export function addListRoutes(api: Api, { runtime }: RouteContext): void {
+  const { sandboxes } = runtime;
   const response = { 200: z.array(listedSchema) };
 
   api.get(
@@ -41,7 +47,7 @@ export function addListRoutes(api: Api, { runtime: { sandboxes } }: RouteContext
       const filters = {
         ...given,
         team: teamFilter(caller),
-        template: template && templateFilter(sandboxes, caller, template),
+        template: template && templateFilter(runtime, caller, template),
       };
       const after = nextToken && { startedAt: nextToken.time, id: nextToken.id };
       const found = sandboxes.list({ ...filters, state, after, limit: limit + 1 });

@@ -8,6 +8,8 @@ const PARAMS_BYTES_MAX = 65_536;
 const PARAMS_DEPTH_MAX = 32;
 
 export const seconds = z.int().min(0).max(TIMEOUT_SECONDS_MAX);
+/** E2B's range: an hour to a hundred years. Null is for ever. */
+export const retentionSeconds = z.int().min(3600).max(3_153_600_000).nullable();
 export const reference = z.string().min(1).max(256);
 export const sandboxParameter = z.object({ sandboxID: z.string() });
 /** In a query. */

@@ -5,7 +5,7 @@ import { ownSandbox, type SandboxRequest } from "../keys/sandboxes.ts";
 import { type Api, noContent, type RouteContext } from "./api.ts";
 import { networkUpdateSchema, policyOf } from "./create-requests.ts";
 import { errorBody, errorSchema } from "./errors.ts";
-import { extensionParams, sandboxParameter as params, seconds } from "./requests.ts";
+import { extensionParams, sandboxParameter as params, retentionSeconds, seconds } from "./requests.ts";
 import { connection, connectionSchema, detail, detailSchema } from "./views.ts";
 
 /** E2B's defaults, in seconds, for its two generations of routes. */
@@ -85,6 +85,17 @@ export function addSandboxRoutes(api: Api, { runtime: { sandboxes }, domain }: R
     async (request, reply) => {
       const timeoutMs = 1000 * (request.body.duration ?? TIMEOUT.older);
       await sandboxes.setTimeout(await idOf(request), timeoutMs, { onlyExtend: true });
+      return reply.code(204).send();
+    },
+  );
+
+  const retentionSchema = z.object({ pausedRetentionSeconds: retentionSeconds });
+  api.put(
+    `${SANDBOX}/paused-retention`,
+    { schema: { summary: "Set how long a sandbox may stay paused", params, body: retentionSchema, response: done } },
+    async (request, reply) => {
+      const { pausedRetentionSeconds: seconds } = request.body;
+      await sandboxes.setRetention(await idOf(request), seconds === null ? undefined : 1000 * seconds);
       return reply.code(204).send();
     },
   );

@@ -1,6 +1,6 @@
 import { z } from "zod";
 import { teamFilter } from "../keys/caller.ts";
-import { meaningsOf, qualifyName, usableTemplate } from "../keys/names.ts";
+import { claimName, meaningsOf, usableTemplate } from "../keys/names.ts";
 import { ownSandbox } from "../keys/sandboxes.ts";
 import type { Api, RouteContext } from "./api.ts";
 import { pageFields, pageToken, reference, sandboxParameter } from "./requests.ts";
@@ -20,7 +20,10 @@ export function addSnapshotRoutes(api: Api, { runtime: { sandboxes, snapshots } 
     async (request, reply) => {
       const { name, memory } = request.body;
       const { id, team } = await ownSandbox(sandboxes, request);
-      const options = { name: name ? qualifyName(team, name) : undefined, memory: memory ?? true };
+      const options = {
+        name: name ? claimName(snapshots, request.caller, team, name) : undefined,
+        memory: memory ?? true,
+      };
       return reply.code(201).send(snapshotView(await sandboxes.snapshot(id, options)));
     },
   );

@@ -57,8 +57,8 @@ export const listedSchema = identitySchema
     state: z.enum(["running", "paused"]),
     startedAt: time,
     endAt: time,
-    pausedRetentionSeconds: z.null(),
-    expiresAt: z.null(),
+    pausedRetentionSeconds: z.int().nullable(),
+    expiresAt: time.nullable(),
     metadata: z.record(z.string(), z.string()),
     volumeMounts: z.array(mountSchema).readonly(),
     safety: safetySchema.optional(),
@@ -67,7 +67,7 @@ export const listedSchema = identitySchema
   .meta({ id: "ListedSandbox" });
 
 export function listed(sandbox: SandboxInfo): z.infer<typeof listedSchema> {
-  const { cpuCount, memoryMiB: memoryMB, diskMiB: diskSizeMB, team, state, metadata, pause } = sandbox;
+  const { cpuCount, memoryMiB: memoryMB, diskMiB: diskSizeMB, team, state, metadata, pause, retentionMs } = sandbox;
   return {
     ...identity(sandbox),
     cpuCount,
@@ -77,9 +77,8 @@ export function listed(sandbox: SandboxInfo): z.infer<typeof listedSchema> {
     state,
     startedAt: iso(sandbox.startedAt),
     endAt: iso(sandbox.endsAt),
-    // A pause never expires. Python's SDK needs both fields even so.
-    pausedRetentionSeconds: null,
-    expiresAt: null,
+    pausedRetentionSeconds: retentionMs ? retentionMs / 1000 : null,
+    expiresAt: retentionMs && pause && !pause.shelved ? iso(sandbox.endsAt + retentionMs) : null,
     metadata,
     volumeMounts: sandbox.volumeMounts,
     safety: pause?.safety,

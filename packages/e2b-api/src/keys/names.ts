@@ -20,6 +20,13 @@ export function qualifyName(team: string, given: string): string {
   throw new HttpError(400, `name: its namespace must be the team's own, "${team}". Leave it out.`);
 }
 
+/** As `qualifyName`, but only an admin may replace a built-in template, which every team uses. */
+export function claimName(library: Library, caller: Caller, team: string, given: string): string {
+  const name = qualifyName(team, given);
+  if (caller.admin || !library.isOffered(name.split(":")[0])) return name;
+  throw new HttpError(403, `name: every team uses "${name}", so only an admin key may replace it.`);
+}
+
 /** The team that gets a new template. An admin gives one to a team by using its namespace. */
 export function teamOfName({ team, admin }: Caller, given: string): string {
   const { namespace = team } = split(given);

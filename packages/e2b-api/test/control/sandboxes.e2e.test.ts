@@ -175,6 +175,22 @@ test("network settings and limits show as given, and an update clears only the r
   await made(send(`DELETE /sandboxes/${id}`));
 });
 
+test("a pause is kept for its retention, which starts again when it is changed", async () => {
+  const { sandboxID: id } = await made(create({ pausedRetentionSeconds: 7200 }));
+  const retention = async () => {
+    const { pausedRetentionSeconds, expiresAt, endAt } = await made(send(`GET /sandboxes/${id}`));
+    return [pausedRetentionSeconds, expiresAt && (Date.parse(expiresAt) - Date.parse(endAt)) / 1000];
+  };
+  const set = (pausedRetentionSeconds: number | null) =>
+    send(`PUT /sandboxes/${id}/paused-retention`, { pausedRetentionSeconds });
+  expect(await retention()).toEqual([7200, null]);
+  await made(send(`POST /sandboxes/${id}/pause`));
+  expect(await retention()).toEqual([7200, 7200]);
+  expect([(await set(3599)).status, (await set(3600)).status, await retention()]).toEqual([400, 204, [3600, 3600]]);
+  expect([(await set(null)).status, await retention()]).toEqual([204, [null, null]]);
+  await made(send(`DELETE /sandboxes/${id}`));
+});
+
 test("a cold start has its shape, drives and kernel arguments", async () => {
   const image = async (name: string, files: ReturnType<typeof layer>) => {
     await writeOciLayout(join(directory, name), { layers: [files], config: { env: ["PATH=/bin"], user: "root" } });

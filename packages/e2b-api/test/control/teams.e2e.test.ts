@@ -4,6 +4,7 @@ import { Sandbox } from "e2b";
 import * as fc from "fast-check";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { z } from "zod";
+import { eventually } from "../../../../test/support/guests.ts";
 import { TestServer } from "../../../../test/support/server.ts";
 import { requestsFor } from "./arbitraries.ts";
 import { type Json, made, type Operation, operationsOf, type Send, sender, serveOnLoopback } from "./support.ts";
@@ -47,6 +48,13 @@ describe("every route", () => {
   beforeAll(async () => {
     [owner, stranger] = [await newTeam("red"), await newTeam("blue")];
     theirs = await belongingsOf(owner.send, admin);
+    const { templateID, buildID } = theirs;
+    await made(owner.send(`POST /v2/templates/${templateID}/builds/${buildID}`, { fromTemplate: "base" }));
+    await eventually(async () =>
+      expect(await made(owner.send(`GET /templates/${templateID}/builds/${buildID}/status`))).toMatchObject({
+        status: "ready",
+      }),
+    );
   });
   afterAll(() => server.killAll());
 
@@ -109,7 +117,11 @@ describe("every route", () => {
   test("serves the same requests to those who may make them", async () => {
     for (const { route, request, body, expected, proof } of visitsTo(theirs)) {
       const isAdmins = operations.find((operation) => operation.route === route)?.access === "AdminKey";
-      const answer = await (isAdmins ? admin : owner.send)(proof?.request ?? request, body, proof?.headers);
+      const answer = await (isAdmins ? admin : owner.send)(
+        proof?.request ?? request,
+        proof?.body ?? body,
+        proof?.headers,
+      );
       expect([401, 403, 404], `${route}: ${answer.body.message}`).not.toContain(answer.status);
       if (expected === "hidden")
         expect(JSON.stringify(answer.body), route).toMatch(new RegExp(`${theirs.sandboxID}|red/|kept-volume`));
@@ -190,9 +202,16 @@ test("no request makes the server fail, and every reply is as the document says"
   await made(admin("PATCH /varve/teams/fuzz/quota", { sandboxes: 2 }));
   const { sandboxID, snapshotID, volumeID, volumeToken, templateID, buildID } = await belongingsOf(send, admin);
   // No request may name a registry beyond this machine.
-  const images = [`${registry.host}/image`, "oci:/nonexistent", "", 1];
+  const images = [`${registry.host}/image`, "oci:/nonexistent", 1];
   const hints = {
-    pinned: { image: images, fromImage: images, destination: images },
+    pinned: {
+      image: images,
+      fromImage: images,
+      destination: images,
+      fromImageRegistry: [undefined],
+      login: [undefined],
+      from: [{ template: "none" }, ...images],
+    },
     likely: {
       ...{ sandboxID: [sandboxID], snapshotID: [snapshotID], volumeID: [volumeID], buildID: [buildID] },
       ...{
@@ -215,7 +234,7 @@ test("no request makes the server fail, and every reply is as the document says"
       const schema: Json = operation.responses[answer.status] ?? (answer.status >= 400 && operation.responses.default);
       if (schema && answer.body !== "") z.fromJSONSchema(schema).parse(answer.body);
     });
-    const isCostly = /\/(fork|snapshots|gc|df|diff)$|^GET \/nodes/.test(operation.route);
+    const isCostly = /\/(fork|snapshots|gc|df|diff)$|^GET \/nodes|volumecontent/.test(operation.route);
     const numRuns = Number(process.env.FUZZ_RUNS ?? 1) * (isCostly ? 4 : 20);
     await fc.assert(property, { seed: Number(process.env.FUZZ_SEED ?? 8), numRuns, endOnFailure: true });
   }

@@ -3,14 +3,21 @@ import { made, type Send } from "./support.ts";
 
 export type Belongings = Awaited<ReturnType<typeof belongingsOf>>;
 
-/** Gives a team one of everything. */
+/** Gives a team one of everything. Its build is registered, and not yet started. */
 export async function belongingsOf(send: Send, admin: Send) {
   const { sandboxID, envdAccessToken } = await made(send("POST /v2/sandboxes", { templateID: "base", timeout: 3600 }));
   const { snapshotID, team } = await made(send(`POST /sandboxes/${sandboxID}/snapshots`, { name: "kept" }));
   const [{ id: nodeID }] = await made(admin("GET /nodes"));
   const { id: keyID } = await made(admin("POST /varve/keys", { team }));
-  const [alias, teamID, accessToken] = [`${team}/kept`, team, envdAccessToken];
-  return { sandboxID, accessToken, snapshotID, templateID: snapshotID, alias, teamID, nodeID, keyID, secretID: "any" };
+  const { templateID, buildID } = await made(send("POST /v3/templates", { name: "built" }));
+  const upload = new URL((await made(send(`GET /templates/${templateID}/files/abc`))).url);
+  const { volumeID, token: volumeToken } = await made(send("POST /volumes", { name: "kept-volume", sizeMB: 128 }));
+  return {
+    ...{ volumeID, volumeToken },
+    ...{ sandboxID, accessToken: envdAccessToken, snapshotID, alias: `${team}/kept` },
+    ...{ templateID, buildID, hash: "abc", uploadQuery: upload.search },
+    ...{ teamID: team, nodeID, keyID, secretID: "any" },
+  };
 }
 
 export interface Visit {
@@ -21,12 +28,15 @@ export interface Visit {
   /** What another team's key gets: a status, a list without the objects, or an answer that concerns only itself. */
   readonly expected: number | "hidden" | "own" | "open";
   /** What the owner adds, where a key is not what counts. */
-  readonly proof?: { readonly request?: string; readonly headers?: Record<string, string> };
+  readonly proof?: { readonly request?: string; readonly body?: unknown; readonly headers?: Record<string, string> };
 }
 
 /** In an order in which the owner can make them all. */
 export function visitsTo(theirs: Belongings): Visit[] {
-  const { sandboxID, snapshotID, alias } = theirs;
+  const { sandboxID, snapshotID, alias, templateID, uploadQuery } = theirs;
+  const T = "/templates/{templateID}";
+  const V = "/volumecontent/{volumeID}";
+  const withToken = { headers: { authorization: `Bearer ${theirs.volumeToken}` } };
   const S = "/sandboxes/{sandboxID}";
   const visits: [string, Visit["expected"], unknown?, Visit["proof"]?][] = [
     ["GET /health", "open"],
@@ -56,7 +66,9 @@ export function visitsTo(theirs: Belongings): Visit[] {
     ["GET /snapshots", "hidden"],
     [`GET /snapshots?name=${alias}`, "hidden"],
     [`GET /snapshots?name=${snapshotID}&sandboxID=${sandboxID}`, "hidden"],
-    ["GET /varve/templates", "own"],
+    ["GET /varve/templates", "hidden"],
+    ["GET /templates", "hidden"],
+    ["GET /v2/templates", "hidden"],
 
     ["POST /sandboxes", 404, { templateID: snapshotID }],
     ["POST /v2/sandboxes", 404, { templateID: alias }],
@@ -73,18 +85,51 @@ export function visitsTo(theirs: Belongings): Visit[] {
     [`GET ${S}/custom-extension-params`, 404],
     [`PATCH ${S}/custom-extension-params`, 404, {}],
     [`PUT ${S}/network`, 404, {}],
+    [`POST ${S}/volumes`, 404, { name: "kept-volume", path: "/mnt/kept" }],
+    [`PUT ${V}/file?path=/a`, 401, "text", withToken],
+    [`GET ${V}/file?path=/a`, 401, undefined, withToken],
+    [`POST ${V}/dir?path=/b`, 401, undefined, withToken],
+    [`GET ${V}/dir?path=/`, 401, undefined, withToken],
+    [`GET ${V}/path?path=/a`, 401, undefined, withToken],
+    [`PATCH ${V}/path?path=/a`, 401, { mode: 0o600 }, withToken],
+    [`DELETE ${V}/path?path=/a`, 401, undefined, withToken],
+    [`DELETE ${S}/volumes?path=/mnt/kept`, 404],
     [`POST ${S}/timeout`, 404, { timeout: 600 }],
     [`POST ${S}/refreshes`, 404],
     [`POST ${S}/connect`, 404],
     [`POST /v2${S}/connect`, 404],
     [`POST ${S}/resume`, 404],
     [`POST ${S}/pause`, 404],
+    [`PUT ${S}/paused-retention`, 404, { pausedRetentionSeconds: null }],
     [`POST ${S}/fork`, 404],
     [`POST ${S}/snapshots`, 404],
     [`DELETE ${S}`, 404],
 
+    ["GET /volumes", "hidden"],
+    ["POST /volumes", "own", { name: "other", sizeMB: 128 }],
+    ["POST /v2/sandboxes", 404, { templateID: "base", volumeMounts: [{ name: "kept-volume", path: "/mnt/kept" }] }],
+    ["GET /volumes/{volumeID}", 404],
+    ["POST /volumes/{volumeID}/release", 403],
+    ["DELETE /volumes/{volumeID}", 404],
+
     ["GET /templates/aliases/{alias}", 404],
-    ["DELETE /templates/{templateID}", 404],
+    [`GET ${T}`, 404],
+    [`GET ${T}/tags`, 404],
+    [`GET ${T}/files/{hash}`, 404],
+    [`GET ${T}/builds/{buildID}/status`, 404],
+    [`GET ${T}/builds/{buildID}/logs`, 404],
+    [`POST /v2${T}/builds/{buildID}`, 404, { fromTemplate: "base" }],
+    [`POST /varve${T}/builds/{buildID}`, 404, { stages: [{ from: { template: "base" }, steps: [] }] }],
+    [`POST /varve${T}/prepare`, 404],
+    [`PATCH ${T}`, 404, { public: false }],
+    [`PATCH /v2${T}`, 404, { public: false }],
+    ["POST /templates/tags", 404, { target: templateID, tags: ["one"] }],
+    ["DELETE /templates/tags", 404, { name: templateID, tags: ["one"] }],
+    ["POST /v2/templates", 400, { name: "red/next" }],
+    ["POST /v3/templates", 400, { name: "red/next" }],
+    ["POST /varve/origins", 403, { from: "oci:built" }, { body: { from: "built" } }],
+    ["PUT /varve/uploads/{hash}?team=red", 401, "", { request: `PUT /varve/uploads/abc${uploadQuery}` }],
+    [`DELETE ${T}`, 404],
   ];
   return visits.map(([line, expected, body, proof]) => {
     const request = line.replace(/\{(\w+)\}/g, (_, name: keyof Belongings) => encodeURIComponent(theirs[name]));

@@ -27,7 +27,11 @@ test("E2B's command line works", { timeout: 600_000 }, async () => {
   const e2b = (...args: string[]): Promise<string> => output(E2B, ["sandbox", ...args], { env });
   const [id = ""] = /\b[a-z0-9]{20}\b/.exec(await e2b("create", "--detach", "--timeout", "600")) ?? [];
   const command = ["sandbox", "exec", "-e", "A=b", id, "sh", "-c", "cat; echo $A >&2; exit 3"];
-  expect(await run(E2B, command, { env, input: "in" })).toEqual({ status: 3, stdout: "in", stderr: "b\nexit status 3\n" });
+  expect(await run(E2B, command, { env, input: "in" })).toEqual({
+    status: 3,
+    stdout: "in",
+    stderr: "b\nexit status 3\n",
+  });
   expect(await e2b("logs", id)).toContain("exit status 3");
   expect(await e2b("metrics", id)).toMatch(/CPU: .*Memory: .*Disk: /);
   expect(await e2b("snapshot", "create", id)).toMatch(/snapshot/i);

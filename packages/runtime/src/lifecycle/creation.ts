@@ -10,6 +10,7 @@ import type { Settings } from "../model.ts";
 import { type Catalog, snapshotNotFound } from "../snapshots/catalog.ts";
 import { DEFAULT_TEAM } from "../snapshots/details.ts";
 import type { Templates } from "../snapshots/templates.ts";
+import { templateIdOf } from "../store/names.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
 import { documentKey } from "../store/snapshots.ts";
 import type { VolumeMount } from "../volumes/mounts.ts";
@@ -21,6 +22,7 @@ type Chosen =
   | "env"
   | "onTimeout"
   | "wakeOnTraffic"
+  | "retentionMs"
   | "network"
   | "bandwidth"
   | "diskLimits"
@@ -83,6 +85,7 @@ function settingsOf(options: SandboxOptions, origin: Pick<Settings, "templateId"
     accessToken: options.secure === false ? undefined : newToken(),
     trafficToken: options.privateTraffic ? newToken() : undefined,
     onTimeout: options.onTimeout ?? "kill",
+    retentionMs: options.retentionMs,
     wakeOnTraffic: options.wakeOnTraffic ?? false,
     network,
     bandwidth,
@@ -102,7 +105,9 @@ export async function createFromSnapshot(parts: CreationParts, request: CreateRe
   const snapshot = snapshots.get(id);
   if (!snapshot) throw snapshotNotFound(request.template);
   const { content } = snapshot;
-  const settings = settingsOf(request, { templateId: id, templateName: snapshots.namesOf(id)[0] });
+  const [templateName] = snapshots.namesOf(id);
+  const templateId = snapshot.kind === "template" && templateName ? templateIdOf(templateName) : id;
+  const settings = settingsOf(request, { templateId, templateName });
   using _lease = blobs.lease(blobsOf(content));
   if (!(await transfers.hold(blobsOf(content), documentKey(snapshot), host.background.signal))) {
     await host.store.repository.checkIdentity();

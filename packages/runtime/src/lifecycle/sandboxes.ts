@@ -203,6 +203,17 @@ export class Sandboxes {
     });
   }
 
+  /** How long it may stay paused, or with `undefined` for ever. A paused sandbox's time counts from now. */
+  async setRetention(id: string, retentionMs: number | undefined): Promise<void> {
+    const { host, transitions } = this.#parts;
+    await inTurn(this.#parts, "retain", id, async (record) => {
+      const settings = { ...record.settings, retentionMs };
+      if (record.standing.state === "paused") return (await transitions.renewPause(record, settings)) || undefined;
+      host.store.sandboxes.update({ ...record, settings });
+      return true;
+    });
+  }
+
   async kill(id: string): Promise<void> {
     await inTurn(this.#parts, "kill", id, async (record) => (await this.#parts.transitions.kill(record)) || undefined);
   }

@@ -12,6 +12,7 @@ import type { SandboxRecord } from "../store/sandbox-records.ts";
 const ALLOWED_FROM = {
   connect: ["running", "paused"],
   kill: ["running", "paused"],
+  retain: ["running", "paused"],
   resume: ["paused"],
   pause: ["running"],
   "pause-disk": ["running"],
@@ -25,7 +26,7 @@ export type Operation = keyof typeof ALLOWED_FROM;
 
 /** Whether a sandbox that the node has shelved must be resumed first. */
 export function needsMachine(operation: Operation): boolean {
-  return !["kill", "resume", "pause", "timeout"].includes(operation);
+  return !["kill", "resume", "pause", "timeout", "retain"].includes(operation);
 }
 
 /** SDKs look for the words "was not found". */

@@ -154,6 +154,25 @@ export class Transitions {
     if (shelved) await freeing;
   }
 
+  /**
+   * Makes a paused sandbox's pause anew, from the same layers, so that no server goes by its earlier settings. Gives
+   * false, and forgets the sandbox, if another server has resumed it.
+   */
+  renewPause(sandbox: SandboxRecord, settings: Settings): Promise<boolean> {
+    const { database, snapshots, sandboxes } = this.#host.store;
+    return this.#claims.withPause(sandbox, async (earlier) => {
+      const pause = { ...earlier, id: newId(), createdAt: Date.now(), durability: "captured", offered: false } as const;
+      const endsAt = this.residents.isShelved(sandbox.id) ? sandbox.endsAt : pause.createdAt;
+      database.transaction(() => {
+        snapshots.insert(pause);
+        if (earlier.durability === "captured") snapshots.remove(earlier);
+        else snapshots.withdraw(earlier);
+        sandboxes.update({ ...sandbox, settings, endsAt, standing: { state: "paused", snapshotId: pause.id } });
+      });
+      this.#publisher.enqueue(pause.id);
+    });
+  }
+
   /** Makes a shelved sandbox an ordinary paused one, or forgets one that is gone. */
   unshelve(id: string): void {
     const { database, sandboxes } = this.#host.store;

@@ -92,6 +92,13 @@ export class SandboxRecords {
     return this.#database.all<{ id: string }>(sql, state, time).map((row) => row.id);
   }
 
+  /** Those that have been paused for longer than their retention. */
+  expiredBy(time: number, limit: number): string[] {
+    const sql = `select id from sandboxes indexed by sandboxes_by_expiry
+      where state = 'paused' and ends_at + (body ->> '$.settings.retentionMs') <= ? limit ?`;
+    return this.#database.all<{ id: string }>(sql, time, limit).map((row) => row.id);
+  }
+
   insert({ id, startedAt, endsAt, settings, standing }: SandboxRecord): void {
     this.#database.transaction(() => {
       const body = JSON.stringify({ settings, standing });

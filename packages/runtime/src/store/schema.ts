@@ -82,6 +82,7 @@ export const MIGRATIONS: readonly string[] = [
   ) strict;
   create index sandboxes_by_age on sandboxes (started_at, id);
   create index sandboxes_by_deadline on sandboxes (state, ends_at);
+  create index sandboxes_by_expiry on sandboxes (ends_at + (body ->> '$.settings.retentionMs')) where state = 'paused';
 
   create table machines (id text primary key, body text not null) strict;
 

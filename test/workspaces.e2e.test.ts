@@ -70,7 +70,7 @@ describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
   test("no name or link leads out of a directory", async () => {
     await symlink(outside, join(shared, "planted"));
     const sandbox = await create({ "/work": "files" });
-    await sh(sandbox, `ln -s ${outside} /work/own`);
+    await sh(sandbox, `ln -s ${outside} /work/own || readlink /work/own`);
     expect(await sendOddNames(sandbox)).toBe("create True");
     await eventually(async () =>
       expect(await readdir(shared)).toEqual(expect.arrayContaining(["escaped", "own.rclonelink"])),

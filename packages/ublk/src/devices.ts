@@ -36,6 +36,8 @@ export interface AttachRequest {
    * die, a detach of the device's last attachment fails the requests that have waited for a second, even if it is refused.
    */
   readonly patient?: boolean;
+  /** Writes wait for space on the host instead of failing, for a user that would pass the error on to a guest. */
+  readonly waitsForSpace?: boolean;
 }
 
 export interface Attachment {

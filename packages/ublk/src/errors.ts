@@ -33,6 +33,10 @@ export function causeCodes(error: unknown): (string | undefined)[] {
   return codes;
 }
 
+export function isFullDisk(error: unknown): boolean {
+  return causeCodes(error).some((code) => code === "ENOSPC" || code === "EDQUOT");
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }

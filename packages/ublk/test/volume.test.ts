@@ -20,18 +20,18 @@ const read = (volume: Volume): Promise<void> => volume.read(0, 512, new Uint8Arr
 
 test("only a patient volume waits out an outage, and it waits for nothing else", async () => {
   const reported: unknown[] = [];
-  const patient = new Volume(512, true, (error) => reported.push(error));
+  const patient = new Volume(512, { patient: true }, (error) => reported.push(error));
   await patient.open(failingDisk(damage, new Error("wrapped", { cause: outage })));
   await expect(read(patient)).rejects.toBe(damage);
   await read(patient);
   expect(reported).toHaveLength(1);
-  const hasty = new Volume(512, false, () => {});
+  const hasty = new Volume(512, {}, () => {});
   await hasty.open(failingDisk(outage));
   await expect(read(hasty)).rejects.toBe(outage);
 });
 
 test("requests wait for a disk that an outage keeps from opening, and fail for a damaged one", async () => {
-  const volume = new Volume(512, false, () => {});
+  const volume = new Volume(512, {}, () => {});
   const failed = read(volume);
   volume.failToOpen(damage);
   await expect(failed).rejects.toBe(damage);

@@ -10,9 +10,9 @@ import { unmount } from "./mounts.ts";
 const CALL = { mount: 165, syncfs: 306, statx: 332 } as const;
 const MS = { RDONLY: 1, NOSUID: 2, NODEV: 4 };
 const STATX = { bytes: 256, dontSync: 0x4000, deviceOffset: 136 };
-/** A hard mount waits out any absence of the server. The rest keeps its view, and its retries, a few seconds old at most. */
+/** A hard mount waits out any absence of the server. What it caches of attributes and names is a second old at most. */
 const OPTIONS =
-  "vers=3,proto=tcp,mountproto=tcp,hard,timeo=50,nolock,noacl,nosharecache,actimeo=1,lookupcache=positive";
+  "vers=3,proto=tcp,mountproto=tcp,hard,timeo=200,nolock,noacl,nosharecache,actimeo=1,lookupcache=positive";
 
 export async function mountNfs(channel: Channel, { path, readOnly }: Mount, port: number): Promise<void> {
   const batch = new Batch();

@@ -176,7 +176,7 @@ export class Fleet {
 
   async #create(
     id: string,
-    { kind, lowers, upper, size, label, patient, trace = false }: AttachRequest,
+    { kind, lowers, upper, size, label, patient, waitsForSpace, trace = false }: AttachRequest,
     frontEnd: FrontEnd,
     stack: HeldStack,
     sharingKey?: string,
@@ -194,7 +194,8 @@ export class Fleet {
     }
     const endpoint: Endpoint =
       frontEnd === "fuse" ? { frontEnd, fd: mounts.mount(file, { kind, upper }) } : { frontEnd };
-    const exposed = await worker.host("attach", { serial, kind, upper, size, patient }, stack.spec, endpoint, trace);
+    const spec = { serial, kind, upper, size, patient, waitsForSpace };
+    const exposed = await worker.host("attach", spec, stack.spec, endpoint, trace);
     undo.defer(async () => void (await worker.host("detach", serial, true)));
     const path = exposed.ublkId === undefined ? file : blockDevicePath(exposed.ublkId);
     const record = {
@@ -207,6 +208,7 @@ export class Fleet {
       marks: stack.marks,
       upper,
       patient,
+      waitsForSpace,
       sharingKey,
       ...exposed,
     };
@@ -218,12 +220,12 @@ export class Fleet {
 
   /** It takes nothing from the kernel, so it does not count as a device. */
   async #createDrive(id: string, request: AttachRequest, place: Bay): Promise<Device> {
-    const { kind, lowers, upper, size, label, patient, trace = false } = request;
+    const { kind, lowers, upper, size, label, patient, waitsForSpace, trace = false } = request;
     const { worker, record: rack } = this.device(place.rack);
     if (rack.kind !== "rack") throw new DeviceError("DEVICE_BAD_REQUEST", `${rack.path} is not a rack.`);
     await using undo = new AsyncDisposableStack();
     const stack = undo.use(await this.#options.catalog.hold(lowers));
-    const spec = { serial: ++this.#lastSerial, kind, upper, size, patient };
+    const spec = { serial: ++this.#lastSerial, kind, upper, size, patient, waitsForSpace };
     const bay = { ...place, serial: rack.serial };
     const exposed = await worker.host("attach", spec, stack.spec, { frontEnd: "bay", ...bay }, trace);
     undo.defer(async () => void (await worker.host("detach", spec.serial, true)));

@@ -33,6 +33,7 @@ export interface DeviceRecord {
   readonly marks?: readonly (string | null)[];
   readonly upper?: string;
   readonly patient?: boolean;
+  readonly waitsForSpace?: boolean;
   /** Equal for read-only stacks that may share a device. */
   readonly sharingKey?: string;
   /** The last snapshot. Without `empty`, it may or may not have happened. */

@@ -39,6 +39,7 @@ const schemas: { [M in Method]: z.ZodType<Params<M>> } = {
       label: z.string().max(LABEL_LENGTH_MAX).optional(),
       trace: z.boolean().optional(),
       patient: z.boolean().optional(),
+      waitsForSpace: z.boolean().optional(),
     })
     .refine(({ kind, upper }) => kind !== "memory" || upper === undefined, "memory is read-only, so it takes no upper")
     .refine(({ kind, bay }) => (kind === "drive") === (bay !== undefined), "a drive, and nothing else, takes a bay")

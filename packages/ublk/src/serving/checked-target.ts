@@ -1,5 +1,5 @@
 import { constants } from "node:os";
-import { causeCodes } from "../errors.ts";
+import { isFullDisk } from "../errors.ts";
 import { REQUEST_BYTES_MAX, SECTOR_BYTES } from "../limits.ts";
 import type { BlockTarget } from "../target.ts";
 
@@ -20,10 +20,6 @@ export type Status = number;
 
 /** Does part of an edit to the bytes from `start` to `end` of the edited range, which lie at `offset` in `sector`. */
 type Patch = (sector: Uint8Array, offset: number, start: number, end: number) => void;
-
-function statusOf(error: unknown): Status {
-  return causeCodes(error).some((code) => code === "ENOSPC" || code === "EDQUOT") ? ENOSPC : EIO;
-}
 
 function isAligned(position: number, length: number): boolean {
   // The low bits survive the conversion to 32 bits.
@@ -159,7 +155,7 @@ export class CheckedTarget {
       return 0;
     } catch (error) {
       this.#onError(error);
-      return this.#refuse(statusOf(error));
+      return this.#refuse(isFullDisk(error) ? ENOSPC : EIO);
     }
   }
 

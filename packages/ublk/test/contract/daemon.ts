@@ -194,6 +194,19 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     assert.equal(digest(await readAt(disk.path, 0, 2 * MiB)), digest(Buffer.concat([bytes, bytes])));
   });
 
+  test("a write that waits for space succeeds once there is some", async () => {
+    const directory = rig.path("small");
+    await using _mounted = await mount(directory, "-t", "tmpfs", "-o", "size=8m", "tmpfs");
+    await using disk = await rig.attach({ size: MiB, upper: join(directory, "upper"), waitsForSpace: true });
+    await assert.rejects(writeFile(join(directory, "filler"), Buffer.alloc(8 * MiB, 1)), { code: "ENOSPC" });
+    const bytes = noise("held", 256 * KiB);
+    const written = writeAt(disk.path, 0, bytes);
+    await until(async () => /space/.test((await rig.counts(disk.id)).lastError ?? ""));
+    await rm(join(directory, "filler"));
+    assert.equal(await written, bytes.length);
+    assert.equal(digest(await readAt(disk.path, 0, bytes.length)), digest(bytes));
+  });
+
   test("a device that is flooded leaves the others their turns", async () => {
     await using flooded = await rig.attach({ size: 256 * MiB });
     await using quiet = await rig.attach({ size: MiB });

@@ -20,6 +20,7 @@ export interface DeviceSpec {
   readonly size?: number;
   readonly upper?: string;
   readonly patient?: boolean;
+  readonly waitsForSpace?: boolean;
   /** Of a dead daemon's ublk device. */
   readonly ublkId?: number;
 }
@@ -50,7 +51,7 @@ export class ServedDevice {
     this.#stacks = stacks;
     this.#frontEnds = frontEnds;
     this.#logError = logError;
-    this.#volume = new Volume(spec.size ?? 0, spec.patient === true, onError);
+    this.#volume = new Volume(spec.size ?? 0, spec, onError);
     // A drive notes its own errors, and what a guest asks of an empty or read-only bay is no fault of the rack.
     this.#target =
       spec.kind === "rack"
@@ -85,7 +86,7 @@ export class ServedDevice {
     let user = await this.#exposure?.findUser();
     for (const delayMs of LINGER_RETRIES_MS) {
       if (user === undefined) break;
-      if (this.#spec.patient) this.#volume.endStalledRequests();
+      if (this.#spec.patient || this.#spec.waitsForSpace) this.#volume.endStalledRequests();
       await setTimeout(delayMs);
       user = await this.#exposure?.findUser();
     }

@@ -23,6 +23,7 @@ export class Volume implements BlockTarget {
   #failure: Error | undefined;
   readonly #changes = new EventTarget();
   readonly #waiting: Waiting;
+  readonly #waitsForSpace: boolean;
   #zeroing: Promise<unknown> = Promise.resolve();
   #zeroingSinceTurnMs = 0;
   #abandoned = false;
@@ -30,10 +31,15 @@ export class Volume implements BlockTarget {
   readonly #waitingFlushes = new Set<() => void>();
   readonly #onError: (error: unknown) => void;
 
-  constructor(size: number, patient: boolean, onError: (error: unknown) => void) {
+  constructor(
+    size: number,
+    patience: { patient?: boolean; waitsForSpace?: boolean },
+    onError: (error: unknown) => void,
+  ) {
+    this.#waitsForSpace = patience.waitsForSpace === true;
     this.size = size;
     this.#onError = onError;
-    this.#waiting = new Waiting(patient ? onError : undefined);
+    this.#waiting = new Waiting(onError, patience.patient === true);
     setMaxListeners(0, this.#changes);
     this.#opening.promise.catch(() => {});
   }
@@ -91,7 +97,7 @@ export class Volume implements BlockTarget {
   }
 
   write(position: number, length: number, source: Uint8Array, offset: number): Promise<void> {
-    return this.#whenOpen((disk) => disk.write(position, length, source, offset));
+    return this.#whenOpen((disk) => disk.write(position, length, source, offset), this.#waitsForSpace);
   }
 
   /** One range at a time, so that a device's many discards share one turn's budget. */
@@ -100,7 +106,7 @@ export class Volume implements BlockTarget {
       const zeroed = this.#zeroing.then(() => this.#zero(disk, position, length));
       this.#zeroing = zeroed.catch(() => {});
       return zeroed;
-    });
+    }, this.#waitsForSpace);
   }
 
   discard(position: number, length: number): Promise<void> {
@@ -141,14 +147,14 @@ export class Volume implements BlockTarget {
     return { trace: this.#disk.finishTrace(), ranges };
   }
 
-  #whenOpen(work: (disk: Disk, signal: AbortSignal) => void | Promise<void>): Promise<void> {
+  #whenOpen(work: (disk: Disk, signal: AbortSignal) => void | Promise<void>, waitsForSpace = false): Promise<void> {
     return this.#waiting.run(async (signal) => {
       while (this.#disk === undefined || this.#abandoned) {
         if (this.#failure) throw this.#failure;
         await once(this.#changes, "change", { signal });
       }
       await work(this.#disk, signal);
-    });
+    }, waitsForSpace);
   }
 
   async #zero(disk: Disk, position: number, length: number): Promise<void> {

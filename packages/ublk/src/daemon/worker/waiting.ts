@@ -1,5 +1,5 @@
 import { setTimeout } from "node:timers/promises";
-import { causeCodes } from "../../errors.ts";
+import { causeCodes, isFullDisk } from "../../errors.ts";
 
 const RETRY_DELAY_MS = 1000;
 
@@ -11,14 +11,16 @@ export function isOutage(error: unknown): boolean {
 export class Waiting {
   /** When each began. */
   readonly #requests = new Map<AbortController, number>();
-  readonly #onOutage: ((error: unknown) => void) | undefined;
+  readonly #onRetry: (error: unknown) => void;
+  readonly #patient: boolean;
 
-  /** With `onOutage`, work that fails because a remote store is unreachable is reported there and tried again. */
-  constructor(onOutage?: (error: unknown) => void) {
-    this.#onOutage = onOutage;
+  /** If it is `patient`, work that fails because a remote store is unreachable is tried again. */
+  constructor(onRetry: (error: unknown) => void, patient: boolean) {
+    this.#onRetry = onRetry;
+    this.#patient = patient;
   }
 
-  async run(work: (signal: AbortSignal) => Promise<void>): Promise<void> {
+  async run(work: (signal: AbortSignal) => Promise<void>, waitsForSpace: boolean): Promise<void> {
     const ending = new AbortController();
     const { signal } = ending;
     this.#requests.set(ending, performance.now());
@@ -27,8 +29,8 @@ export class Waiting {
         try {
           return await work(signal);
         } catch (error) {
-          if (this.#onOutage === undefined || !isOutage(error)) throw error;
-          this.#onOutage(error);
+          if (!(this.#patient && isOutage(error)) && !(waitsForSpace && isFullDisk(error))) throw error;
+          this.#onRetry(error);
         }
         await setTimeout(RETRY_DELAY_MS, undefined, { signal });
       }

@@ -1,6 +1,6 @@
 import { hash, randomBytes } from "node:crypto";
 import { globSync, readFileSync } from "node:fs";
-import { mkdtempDisposable } from "node:fs/promises";
+import { mkdtempDisposable, readdir } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { Sandbox, Volume } from "e2b";
@@ -13,7 +13,8 @@ import { mount, unmount } from "./support/volumes.ts";
 const resources = new AsyncDisposableStack();
 let server: TestServer;
 let repository: string;
-const startServer = () => TestServer.start({ args: ["--repository", repository], seeded: false });
+const startServer = (...args: string[]) =>
+  TestServer.start({ args: ["--repository", repository, ...args], seeded: false });
 
 beforeAll(async () => {
   repository = resources.use(await mkdtempDisposable(join(tmpdir(), "varve-volumes-"))).path;
@@ -191,10 +192,13 @@ test("a pause keeps a volume, and forks and snapshots get copies", async () => {
   await volume.writeFile("/log", "rewritten", { force: true });
   await parent.connect();
   expect(await sh(parent, "cat /data/log; echo more >/data/more")).toBe("rewritten");
+  expect((await server.request("POST", `/sandboxes/${parent.sandboxId}/pause`, { memory: false })).status).toBe(204);
+  await parent.connect();
+  await sh(parent, "echo booted >>/data/more");
   await parent.pause();
   await parent.kill();
   const restored = await Sandbox.create(snapshotId, { ...server.sdk, volumeMounts: { "/data": volume } });
-  expect(await sh(restored, "cat /data/more")).toBe("more");
+  expect(await sh(restored, "cat /data/more")).toBe("more\nbooted");
 });
 
 test("what a guest synced outlives its VM and its server, and a long history is merged", async () => {
@@ -221,8 +225,8 @@ test("what a guest synced outlives its VM and its server, and a long history is 
   expect(JSON.parse(readFileSync(latest, "utf8")).layers.length).toBeLessThan(12);
 });
 
-test("servers that share a repository share its volumes, with one writer among them", async () => {
-  await using second = await startServer();
+test("servers that share a repository share its volumes, with one writer among them, also in warm VMs", async () => {
+  await using second = await startServer("--pool-size", "1");
   await using _ = { [Symbol.asyncDispose]: () => through(server, volume).then(() => second.killAll()) };
   const volume = await newVolume("roaming");
   const attempts = await Promise.allSettled([server, second].map((on) => create({ "/data": volume }, {}, on)));
@@ -242,6 +246,15 @@ test("servers that share a repository share its volumes, with one writer among t
   await Promise.all([server, second].map((on) => on.varve("gc")));
   const back = await create({ "/data": volume }, {}, here);
   expect(await sh(back, "cat /data/log")).toBe("here\nthere");
+
+  await newVolume("warm");
+  await eventually(async () => {
+    const waiting = await readdir(join(second.directory, "machines"));
+    const warm = await create({ "/data": "warm" }, {}, second);
+    await sh(warm, "mountpoint /data");
+    await warm.kill();
+    expect(waiting).toContain(warm.sandboxId);
+  });
 
   await there.varve("volume", "release", "roaming");
   const heir = await create({ "/data": volume }, {}, there);

@@ -102,7 +102,7 @@ export class Workspaces implements AsyncDisposable {
 
   async unmount(machine: Machine, path: string, force: boolean): Promise<void> {
     if (force) {
-      await this.#ask(machine, (channel) => syncNfs(channel, path)).catch(() => {});
+      await this.#sync(machine, path);
       return this.#abandon(machine, path);
     }
     await this.#ask(machine, (channel) => unmount(channel, path, { lazy: false })).catch((cause) => {
@@ -122,6 +122,7 @@ export class Workspaces implements AsyncDisposable {
     }
     for (const { name, path, subPath, readOnly } of broken.toSorted(byDepth)) {
       if (this.has(team, name)) await this.mount(team, machine, name, { path, subPath, readOnly });
+      else this.#host.logger.warn(`A sandbox starts without the workspace ${name}, which its team does not have here.`);
     }
   }
 
@@ -135,7 +136,7 @@ export class Workspaces implements AsyncDisposable {
 
   async writeBack(machine: Machine): Promise<void> {
     const writable = (machine.content.workspaces ?? []).filter(({ readOnly }) => !readOnly);
-    await Promise.allSettled(writable.map(({ path }) => this.#ask(machine, (channel) => syncNfs(channel, path))));
+    await Promise.all(writable.map(({ path }) => this.#sync(machine, path)));
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
@@ -169,6 +170,14 @@ export class Workspaces implements AsyncDisposable {
   #offer(machine: Machine, { path, port }: WorkspaceMount, served: Export): void {
     const offer = machine.footprint.link.offer(port, (socket) => void this.#serverOf(served).serve(socket));
     this.#offers.set(machine, (this.#offers.get(machine) ?? new Map<string, Disposable>()).set(path, offer));
+  }
+
+  async #sync(machine: Machine, path: string): Promise<void> {
+    // With no server behind it, the guest would only wait.
+    if (!this.#offers.get(machine)?.has(path)) return;
+    await this.#ask(machine, (channel) => syncNfs(channel, path)).catch((error) => {
+      this.#host.logger.warn(`A workspace may lack what a guest had not closed: ${messageOf(error)}`);
+    });
   }
 
   async #abandon(machine: Machine, path: string): Promise<void> {

@@ -55,7 +55,10 @@ export class Footprint implements AsyncDisposable {
     const lowers = layers.map((layer) => this.#host.store.blobs.locate(layer));
     // An I/O error would end the VM or damage its file system, so during an outage of the repository it waits.
     const patient = lowers.some(({ type }) => type === "s3");
-    const attachment = await this.#host.daemon.attach({ ...request, lowers, patient, label: LABEL_PREFIX + this.id });
+    // QEMU halts its guest while the host's disk is full. Firecracker would pass the error on.
+    const waitsForSpace = this.#host.vmm.identity.name === "firecracker" && request.upper !== undefined;
+    const label = LABEL_PREFIX + this.id;
+    const attachment = await this.#host.daemon.attach({ ...request, lowers, patient, waitsForSpace, label });
     this.attachments.push(attachment);
     return attachment;
   }

@@ -100,6 +100,12 @@ describe("the machine", () => {
     expect((await finish(await guest.processes.attach(pid))).exit).toMatchObject({ exitCode: 0 });
   });
 
+  test("replaces a resolv.conf that is a link", async () => {
+    await sh("ln -sf ../run/systemd/resolve/stub-resolv.conf /etc/resolv.conf");
+    await guest.prepareTemplate();
+    expect(await sh("test ! -L /etc/resolv.conf && head -n1 /etc/resolv.conf")).toBe("nameserver 192.0.0.1");
+  });
+
   test("grows its file system", async () => {
     const before = (await guest.metrics()).diskTotalBytes;
     await guest.growDisk(2 * 2 ** 30);

@@ -29,7 +29,7 @@ async function greeted(version = 1): Promise<{ channel: Channel; send(bytes: Buf
   return { channel, send: (bytes) => agent.write(bytes) };
 }
 
-test("frames are found after any stale bytes, however they are cut", () => {
+test("frames are found after any stale bytes, however they are cut", async () => {
   const frames = fc.array(
     fc.record({ type: fc.nat(255), detail: fc.nat(255), id: fc.nat(), payload: fc.uint8Array() }),
   );
@@ -50,20 +50,23 @@ test("frames are found after any stale bytes, however they are cut", () => {
       expect(received).toEqual(sent.map((one) => ({ ...one, payload: Buffer.from(one.payload) })));
     },
   );
-  fc.assert(property, { seed: SEED });
+  await fc.assert(property, { seed: SEED });
 });
 
-test.each([3, 100_000])("no frame carries the marker of a hello, wherever it is split (after %i bytes)", (padding) => {
-  const cuts = fc.array(fc.nat(MARKER.length), { maxLength: 3 }).map((some) => [0, ...some.sort((a, b) => a - b)]);
-  const property = fc.property(cuts, (starts) => {
-    const parts = [Buffer.alloc(padding), ...starts.map((start, index) => MARKER.subarray(start, starts[index + 1]))];
-    const encoded = Buffer.concat(encodeFrame(NONCE, { type: FRAME.batch, id: 1, detail: 0 }, parts));
-    expect(encoded.includes(MARKER)).toBe(false);
-    const unmasked = encoded.subarray(16, -4).map((byte, index) => byte ^ encoded[12 + (index % 4)]);
-    expect(Buffer.concat(parts).equals(unmasked)).toBe(true);
-  });
-  fc.assert(property, { seed: SEED, numRuns: 50 });
-});
+test.each([3, 100_000])(
+  "no frame carries the marker of a hello, wherever it is split (after %i bytes)",
+  async (padding) => {
+    const cuts = fc.array(fc.nat(MARKER.length), { maxLength: 3 }).map((some) => [0, ...some.sort((a, b) => a - b)]);
+    const property = fc.property(cuts, (starts) => {
+      const parts = [Buffer.alloc(padding), ...starts.map((start, index) => MARKER.subarray(start, starts[index + 1]))];
+      const encoded = Buffer.concat(encodeFrame(NONCE, { type: FRAME.batch, id: 1, detail: 0 }, parts));
+      expect(encoded.includes(MARKER)).toBe(false);
+      const unmasked = encoded.subarray(16, -4).map((byte, index) => byte ^ encoded[12 + (index % 4)]);
+      expect(Buffer.concat(parts).equals(unmasked)).toBe(true);
+    });
+    await fc.assert(property, { seed: SEED, numRuns: 50 });
+  },
+);
 
 test("an agent from a later release is refused by its version", async () => {
   await expect(greeted(2)).rejects.toThrow("protocol version 2");

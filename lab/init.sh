@@ -14,6 +14,8 @@ export PATH=/lab/bin:/usr/sbin:/usr/bin:/sbin:/bin
   ln -s /proc/self/fd /dev/fd
   stty -onlcr
   echo /lab/bin/modprobe >/proc/sys/kernel/modprobe
+  # An idle guest of KVM would otherwise spin.
+  modprobe kvm halt_poll_ns=0
   modprobe -a virtio_blk loop ublk_drv kvm-amd tun
   mount -o nobarrier /dev/vda /scratch
   ip link set lo up

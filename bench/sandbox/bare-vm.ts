@@ -2,30 +2,15 @@ import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync } from "node:fs";
 import { open, readFile, rm, symlink, writeFile } from "node:fs/promises";
-import { connect } from "node:net";
 import { join } from "node:path";
 import { Stack } from "@varve/overlaybd";
 import { Guest } from "@varve/runtime";
-import { findProgram } from "../../packages/runtime/src/host/programs.ts";
 import { launch, type Step } from "../../packages/runtime/src/jail/launcher.ts";
 import { keys, type PublishedBlob, snapshotDocumentSchema } from "../../packages/runtime/src/repository/documents.ts";
-import { inspectHostCpu } from "../../packages/runtime/src/vmm/host-cpu.ts";
-import { listenSteps, loadArguments, snapshotSteps, tapStep } from "../../packages/runtime/src/vmm/qemu-arguments.ts";
-import { Qmp } from "../../packages/runtime/src/vmm/qmp.ts";
 import { TAP_NAME } from "../../packages/runtime/src/vmm/vmm.ts";
-import { output } from "../../test/support/run.ts";
+import { bareFirecracker, bareQemu } from "./bare-vmms.ts";
 
 const CHUNK_BYTES = 2 ** 20;
-
-/** QEMU 7 migrates to a file only by a descriptor that was passed to it, which Node cannot do. */
-const PASS_FILE = `
-import os, socket
-qmp = socket.socket(socket.AF_UNIX)
-qmp.connect("qmp")
-replies = qmp.makefile()
-for command in (b'{"execute":"qmp_capabilities"}', b'{"execute":"getfd","arguments":{"fdname":"full"}}'):
-    socket.send_fds(qmp, [command], [os.open("full", os.O_WRONLY | os.O_CREAT)])
-    while '"return"' not in replies.readline(): pass`;
 
 /** A snapshot as plain files, which is all that a VMM needs. */
 export interface PlainSnapshot {
@@ -33,6 +18,7 @@ export interface PlainSnapshot {
   readonly cpuCount: number;
   readonly memoryMiB: number;
   readonly statePath: string;
+  readonly vmm: string;
 }
 
 async function flatten(layers: string[], path: string): Promise<void> {
@@ -57,14 +43,14 @@ export async function toPlainFiles(repository: string, snapshotId: string, direc
   const pathOf = ({ digest }: PublishedBlob): string => join(repository, keys.blob(digest));
   await flatten(disk.map(pathOf), join(directory, "disk"));
   await flatten(memory.layers.map(pathOf), join(directory, "memory"));
-  return { directory, cpuCount, memoryMiB, statePath: pathOf(memory.state) };
+  return { directory, cpuCount, memoryMiB, statePath: pathOf(memory.state), vmm: memory.vmm.name };
 }
 
 export interface BareVm extends AsyncDisposable {
   readonly guest: Guest;
   /** From the spawn to the agent's first answer. */
   readonly startMs: number;
-  /** QEMU's own snapshot: a migration of the stopped VM to a file. Gives the time that it took. */
+  /** The VMM's own full snapshot of the stopped VM, to a file. Gives the time that it took. */
   saveFully(): Promise<number>;
 }
 
@@ -76,28 +62,27 @@ async function emptyNetwork(cleanup: AsyncDisposableStack): Promise<string> {
   return `/proc/${holder.pid}/ns/net`;
 }
 
-/** The same QEMU as the product's, with the same devices, and no jail or anything else of Varve. */
-export async function startBareVm(snapshot: PlainSnapshot, networkNamespace?: string): Promise<BareVm> {
+/**
+ * The VMM that saved the snapshot, with the product's devices, and no jail or anything else of Varve. `ownDefaults`
+ * leaves it its huge pages, and QEMU its own size of translation cache.
+ */
+export async function startBareVm(
+  snapshot: PlainSnapshot,
+  networkNamespace?: string,
+  { ownDefaults = false } = {},
+): Promise<BareVm> {
   await using cleanup = new AsyncDisposableStack();
   const directory = mkdtempSync(join(snapshot.directory, "vm-"));
   cleanup.defer(() => rm(directory, { recursive: true }));
-  const disk = { path: join(snapshot.directory, "disk"), frontEnd: "fuse" } as const;
-  await symlink(disk.path, join(directory, "root"));
+  await symlink(join(snapshot.directory, "disk"), join(directory, "root"));
   await writeFile(join(directory, "rack"), Buffer.alloc(4096));
-  const args = loadArguments({ ...snapshot, directory, disk, rack: disk, networkNamespace: "" }, inspectHostCpu()).map(
-    (argument) => argument.replace('"direct":true', '"direct":false'),
-  );
-  const steps: Step[] = [
-    ...listenSteps,
-    ...snapshotSteps({ ...snapshot, memoryPath: join(snapshot.directory, "memory") }),
-    ["network", networkNamespace ?? (await emptyNetwork(cleanup))],
-    tapStep,
-    ["filter"],
-  ];
-  const command = [findProgram("qemu-system-x86_64"), ...args];
+  const setting = { ...snapshot, directory, memoryPath: join(snapshot.directory, "memory"), ownDefaults };
+  const vmm = await (snapshot.vmm === "firecracker" ? bareFirecracker : bareQemu)(setting);
+  const steps: Step[] = [["network", networkNamespace ?? (await emptyNetwork(cleanup))]];
+  if (!ownDefaults) steps.push(["small-pages"]);
 
   const startedAt = performance.now();
-  const launched = cleanup.use(await launch(directory, steps, command));
+  const launched = cleanup.use(await launch(directory, [...steps, ...vmm.steps], vmm.command));
   cleanup.defer(async () => {
     launched.process.kill("SIGKILL");
     await launched.process.exited;
@@ -105,24 +90,9 @@ export async function startBareVm(snapshot: PlainSnapshot, networkNamespace?: st
   launched.proceed();
   const defaults = { env: {}, user: "", workingDir: "" };
   const options = { hostname: "bare", defaults, reseed: true, signal: AbortSignal.timeout(60_000) };
-  const guest = await Guest.connect(connect(join(directory, "agent")), options);
+  const guest = await Guest.connect(await vmm.connectAgent(options.signal), options);
   const startMs = performance.now() - startedAt;
   cleanup.defer(() => guest.close());
-
-  const saveFully = async (): Promise<number> => {
-    await output("python3", ["-c", PASS_FILE], { cwd: directory });
-    const qmp = new Qmp(connect(join(directory, "qmp")));
-    await qmp.execute("migrate-set-capabilities", { capabilities: [{ capability: "events", state: true }] });
-    await qmp.execute("migrate-set-parameters", { "max-bandwidth": 2 ** 40 });
-    const finished = Promise.withResolvers<void>();
-    qmp.onEvent = (name, data) => {
-      if (name === "MIGRATION" && data?.status === "completed") finished.resolve();
-      if (name === "MIGRATION" && data?.status === "failed") finished.reject(new Error("The migration failed."));
-    };
-    const savingAt = performance.now();
-    await Promise.all([qmp.execute("stop"), qmp.execute("migrate", { uri: "fd:full" }), finished.promise]);
-    return performance.now() - savingAt;
-  };
   const resources = cleanup.move();
-  return { guest, startMs, saveFully, [Symbol.asyncDispose]: () => resources.disposeAsync() };
+  return { guest, startMs, saveFully: vmm.saveFully, [Symbol.asyncDispose]: () => resources.disposeAsync() };
 }

@@ -117,7 +117,7 @@ static void step_tap(char **arguments) {
   struct ifreq request = {.ifr_flags = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR};
   strncpy(request.ifr_name, arguments[0], sizeof request.ifr_name - 1);
   int fd = open_or_fail("/dev/net/tun", O_RDWR);
-  check(ioctl(fd, TUNSETIFF, &request) == 0);
+  check(ioctl(fd, TUNSETIFF, &request) == 0 && ioctl(fd, TUNSETOWNER, uid) == 0);
   hand_on(fd, arguments[1]);
 }
 

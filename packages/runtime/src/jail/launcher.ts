@@ -13,7 +13,7 @@ export const UID_PLACEHOLDER = "@uid@";
 
 /** Paths start at the VM's directory, and after `root` in the jail. What is made there gets its parent directories. */
 export type Step =
-  /** Each leaves the program a descriptor: a file to read, a named pipe, a listening socket, a tap. */
+  /** Each leaves the program a descriptor: a file to read, a named pipe, a listening socket, a tap (made its own). */
   | readonly ["open" | "pipe" | "listen" | "tap", name: string, fd: number]
   /** Goes on as the first process of a new PID namespace, which also gives the jail its user ID. */
   | readonly ["fork", unifiedCgroup: string]

@@ -6,7 +6,7 @@ import type { CgroupLimits } from "../jail/cgroup.ts";
 import type { Jail } from "../jail/jail.ts";
 import type { Jails } from "../jail/jails.ts";
 import type { Step } from "../jail/launcher.ts";
-import type { Vm, VmShape } from "./vmm.ts";
+import { TAP_NAME, type Vm, type VmShape } from "./vmm.ts";
 
 /** Each has this name in every jail, since a snapshot may hold it. */
 export const DISKS = ["root", "rack"] as const;
@@ -30,6 +30,9 @@ export function limitsFor({ memoryMiB, cpuCount }: VmShape, extraBytes = 0): Cgr
   const memoryBytes = memoryMiB * 2 ** 20 * (1 + OVERHEAD_SHARE) + OVERHEAD_BYTES + extraBytes;
   return { memoryBytes, cores: cpuCount + 1, threads: cpuCount + THREADS_BESIDE_CPUS };
 }
+
+export const TAP_FD = 9;
+export const tapStep: Step = ["tap", TAP_NAME, TAP_FD];
 
 export function diskSteps({ disk: root, rack }: VmShape): Step[] {
   const disks = { root, rack };

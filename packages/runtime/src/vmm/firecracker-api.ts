@@ -35,7 +35,7 @@ export class FirecrackerApi {
     });
   }
 
-  async #send({ method, path, body }: ApiRequest): Promise<void> {
+  async #send({ method, path, body, expectedFault }: ApiRequest): Promise<void> {
     using cleanup = new DisposableStack();
     const socket = cleanup.adopt(await this.#connect(), (socket) => void socket.destroy());
     const headers = { "content-type": "application/json" };
@@ -50,6 +50,7 @@ export class FirecrackerApi {
       const message = signal.aborted ? `Firecracker did not answer ${method} ${path}.` : "Firecracker has ended.";
       throw new RuntimeError("VM_FAILED", message, { cause });
     }
+    if (expectedFault?.test(fault)) return;
     throw new RuntimeError("VM_FAILED", `Firecracker refused ${method} ${path}: ${fault}`);
   }
 }

@@ -1,6 +1,8 @@
 // All that the driver asks of Firecracker's API. Paths are in the jail, and so the same for every VM.
 import { DISKS, STATE_FILE } from "./confinement.ts";
-import { type DiskLimits, GUEST_MAC, TAP_NAME, type VmShape } from "./vmm.ts";
+import type { HostCpu } from "./host-cpu.ts";
+import { kernelCommandLine } from "./kernel-arguments.ts";
+import { type BootRequest, type DiskLimits, GUEST_MAC, TAP_NAME } from "./vmm.ts";
 
 /** The version of the devices below. Snapshots hold it, so a changed device needs a new one beside this. */
 export const FIRECRACKER_HARDWARE = 1;
@@ -18,12 +20,18 @@ export interface ApiRequest {
   readonly method: "PUT" | "PATCH";
   readonly path: string;
   readonly body: object;
+  /** A refusal that counts as success. */
+  readonly expectedFault?: RegExp;
 }
 
 const put = (path: string, body: object): ApiRequest => ({ method: "PUT", path, body });
 const patch = (path: string, body: object): ApiRequest => ({ method: "PATCH", path, body });
 
-export function bootRequests(shape: Pick<VmShape, "cpuCount" | "memoryMiB">, commandLine: string): ApiRequest[] {
+export function bootRequests(
+  shape: Pick<BootRequest, "cpuCount" | "memoryMiB" | "extraArguments">,
+  cpu: HostCpu,
+): ApiRequest[] {
+  const commandLine = kernelCommandLine(cpu, ["VARVE_PORT=vsock", ...(shape.extraArguments ?? [])]);
   // With any other cache type a guest's flush is dropped.
   const drive = { is_root_device: false, is_read_only: false, cache_type: "Writeback" };
   return [
@@ -49,6 +57,12 @@ export const saveRequest: ApiRequest = put("/snapshot/create", {
   snapshot_path: STATE_FILE,
   mem_file_path: CHANGES_FILE,
 });
+
+/** Resets vsock as every snapshot does, and is then refused, before it has copied or forgotten any dirty page. */
+export const resetVsockRequest: ApiRequest = {
+  ...put("/snapshot/create", { snapshot_type: "Diff", snapshot_path: STATE_FILE, mem_file_path: "/" }),
+  expectedFault: /memory backing file/i,
+};
 
 export const stopRequest: ApiRequest = patch("/vm", { state: "Paused" });
 export const resumeRequest: ApiRequest = patch("/vm", { state: "Resumed" });

@@ -12,6 +12,7 @@ import {
   type ApiRequest,
   CHANGES_FILE,
   limitRequests,
+  resetVsockRequest,
   resumeRequest,
   saveRequest,
   stopRequest,
@@ -32,6 +33,7 @@ const START_POLL_MS_MAX = 20;
 export class FirecrackerVm extends JailedVm implements Vm {
   readonly #api: FirecrackerApi;
   #agent: VsockStream | undefined;
+  #state: "running" | "saved" | "unknown" = "unknown";
 
   constructor(jail: Jail) {
     super(jail, jail.openConsole(CONSOLE_PIPE, "pipe"));
@@ -49,6 +51,7 @@ export class FirecrackerVm extends JailedVm implements Vm {
       if (Date.now() > deadline) throw new RuntimeError("VM_FAILED", "Firecracker did not open its socket.");
     }
     await this.#api.send(...requests);
+    this.#state = "running";
     return this;
   }
 
@@ -58,6 +61,7 @@ export class FirecrackerVm extends JailedVm implements Vm {
   }
 
   async stop(): Promise<void> {
+    this.#state = "unknown";
     await this.#api.send(stopRequest);
     // It writes through the host's page cache.
     await allOrFirstFailure(DISKS.map((name) => this.jail.flushDevice(name)));
@@ -66,14 +70,27 @@ export class FirecrackerVm extends JailedVm implements Vm {
   /** Firecracker cannot stop a guest for that. */
   onDiskFull(): void {}
 
-  resume(): Promise<void> {
-    return this.#api.send(resumeRequest);
+  /**
+   * After every resume Firecracker 1.16.1 delivers nothing on vsock until the guest has acknowledged a reset, though
+   * only a snapshot sends one. So a VM that runs is left alone, and any other is sent a reset first.
+   */
+  async resume(): Promise<void> {
+    const state = this.#state;
+    if (state === "running") return;
+    this.#state = "unknown";
+    if (state !== "saved") {
+      await this.#api.send(stopRequest, resetVsockRequest);
+      this.#agent?.reconnect();
+    }
+    await this.#api.send(resumeRequest);
+    this.#state = "running";
   }
 
   /** Firecracker forgets which pages were dirty once it has written them. So its file keeps them until `confirmSave`. */
   async save(statePath: string, store: (pages: ChangedPages) => Promise<void>): Promise<Range[]> {
     try {
       await this.#api.send(saveRequest);
+      this.#state = "saved";
     } finally {
       this.#agent?.reconnect();
     }

@@ -4,7 +4,7 @@ import { RuntimeError } from "../errors.ts";
 import { type JailPlan, Jails, provide } from "../jail/jails.ts";
 import { type Step, UID_PLACEHOLDER } from "../jail/launcher.ts";
 import { whyIncompatible } from "./compatibility.ts";
-import { adoptVms, DRIVER_MARKS, diskSteps, limitsFor, STATE_BYTES_MAX } from "./confinement.ts";
+import { adoptVms, DRIVER_MARKS, diskSteps, limitsFor, STATE_BYTES_MAX, tapStep } from "./confinement.ts";
 import type { Installation } from "./firecracker-release.ts";
 import {
   API_SOCKET,
@@ -18,12 +18,9 @@ import {
 } from "./firecracker-requests.ts";
 import { CONSOLE_PIPE, FirecrackerVm } from "./firecracker-vm.ts";
 import type { HostCpu } from "./host-cpu.ts";
-import { kernelCommandLine } from "./kernel-arguments.ts";
 import type { BootRequest, LoadRequest, Vm, Vmm, VmmIdentity, VmShape } from "./vmm.ts";
 
 const CPU_COUNT_MAX = 32;
-/** Has the agent listen on vsock. */
-export const VSOCK_ARGUMENT = "VARVE_PORT=vsock";
 
 /** Only builds for musl, as the official ones are, have a filter. */
 const isBuiltForGlibc = (program: Buffer): boolean => program.includes("GLIBC_");
@@ -62,9 +59,8 @@ export class Firecracker implements Vmm {
     if (request.cpuCount > CPU_COUNT_MAX) {
       throw new RuntimeError("BAD_REQUEST", `Firecracker gives a VM at most ${CPU_COUNT_MAX} CPUs. Ask for fewer.`);
     }
-    const commandLine = kernelCommandLine(this.#cpu, [VSOCK_ARGUMENT, ...(request.extraArguments ?? [])]);
     const files = [provide(request.kernelPath, "kernel"), provide(request.initramfsPath, "initramfs")];
-    return this.#launch(request, files, bootRequests(request, commandLine));
+    return this.#launch(request, files, bootRequests(request, this.#cpu));
   }
 
   async load(request: LoadRequest): Promise<Vm> {
@@ -90,11 +86,13 @@ export class Firecracker implements Vmm {
       networkNamespace,
       before: [["pipe", CONSOLE_PIPE, 1]],
       root: { path: join(DRIVER_MARKS.firecracker, basename(firecracker), id, "root"), freeBytes },
-      inside: [...files, ...diskSteps(shape)],
+      // The jailer closes the descriptor, and Firecracker opens the tap again as its owner.
+      inside: [tapStep, ...files, ...diskSteps(shape)],
       command: [
         ...[jailer, "--id", id, "--exec-file", firecracker, "--uid", UID_PLACEHOLDER, "--gid", UID_PLACEHOLDER],
         ...["--chroot-base-dir", join(directory, DRIVER_MARKS.firecracker)],
-        ...["--", "--api-sock", API_SOCKET, "--level", "Error"],
+        // Its log shares the console's pipe. What its API refuses is in the answer already.
+        ...["--", "--api-sock", API_SOCKET, "--level", "Error", "--module", "vmm"],
       ],
     };
     return this.#jails.start(plan, async (jail) => new FirecrackerVm(jail).start(requests));

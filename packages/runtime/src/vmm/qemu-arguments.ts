@@ -1,20 +1,21 @@
 import { basename } from "node:path";
 import { AGENT_PORT_NAME } from "../guest/protocol.ts";
 import type { Step } from "../jail/launcher.ts";
-import type { DISKS } from "./confinement.ts";
+import { type DISKS, TAP_FD } from "./confinement.ts";
 import type { HostCpu } from "./host-cpu.ts";
 import { kernelCommandLine } from "./kernel-arguments.ts";
-import { type BootRequest, GUEST_MAC, type LoadRequest, TAP_NAME, type VmDisk, type VmShape } from "./vmm.ts";
+import { type BootRequest, GUEST_MAC, type LoadRequest, type VmDisk, type VmShape } from "./vmm.ts";
 
 /** The version of the devices below. Snapshots hold it, so a changed device needs a new one beside this. */
 export const QEMU_HARDWARE = 1;
 
 /** They lie in the VM's directory. QEMU is handed these and all else that its jail does not show as descriptors. */
 const SOCKETS = ["qmp", "agent", "console"] as const;
-const [MEMORY_FD, STATE_FD, TAP_FD, FIRST_SOCKET_FD] = [0, 4, 9, 10];
+const [MEMORY_FD, STATE_FD, FIRST_SOCKET_FD] = [0, 4, 10];
 
 /** A smaller cache of translated code saves memory, but at 32 MiB Python runs three times slower. */
-const translationCacheMiB = (memoryMiB: number): number => Math.min(Math.max(48, Math.floor(memoryMiB / 16)), 512);
+const translationCacheMiB = (memoryMiB: number): number =>
+  memoryMiB <= 1024 ? 44 : Math.min(Math.floor(memoryMiB / 16), 512);
 
 export function cpuArguments(cpu: HostCpu): { model: string; without: readonly string[] } {
   if (cpu.accelerator === "kvm") return { model: "host", without: ["vmx", "svm"] };
@@ -44,7 +45,8 @@ function machineArguments(shape: VmShape, cpu: HostCpu, memoryBackend: string): 
     ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"],
     ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"],
     ["-accel", accelerator, "-cpu", [model, ...without.map((feature) => `${feature}=off`)].join(",")],
-    ["-machine", "microvm,memory-backend=ram,suppress-vmdesc=on"],
+    // The guest has no use for the emulated PIT, which would wake QEMU 36 times a second.
+    ["-machine", `microvm,memory-backend=ram,suppress-vmdesc=on${cpu.accelerator === "tcg" ? ",pit=off" : ""}`],
     ["-global", "migration.send-configuration=off"],
     // A modern device saves the state of 1,024 queues, used or not.
     ["-global", "virtio-mmio.force-legacy=on"],
@@ -78,7 +80,6 @@ export function loadArguments(shape: VmShape, cpu: HostCpu): string[] {
 }
 
 export const listenSteps: readonly Step[] = SOCKETS.map((name, index) => ["listen", name, FIRST_SOCKET_FD + index]);
-export const tapStep: Step = ["tap", TAP_NAME, TAP_FD];
 
 export function snapshotSteps({ memoryPath, statePath }: Pick<LoadRequest, "memoryPath" | "statePath">): Step[] {
   return [

@@ -9,7 +9,7 @@ import { findProgram } from "../host/programs.ts";
 import { type JailPlan, Jails, provide } from "../jail/jails.ts";
 import type { Step } from "../jail/launcher.ts";
 import { whyIncompatible } from "./compatibility.ts";
-import { adoptVms, diskSteps, limitsFor, STATE_BYTES_MAX, STATE_FILE } from "./confinement.ts";
+import { adoptVms, diskSteps, limitsFor, STATE_BYTES_MAX, STATE_FILE, tapStep } from "./confinement.ts";
 import type { HostCpu } from "./host-cpu.ts";
 import {
   bootArguments,
@@ -18,7 +18,6 @@ import {
   loadArguments,
   QEMU_HARDWARE,
   snapshotSteps,
-  tapStep,
 } from "./qemu-arguments.ts";
 import { QemuVm } from "./qemu-vm.ts";
 import { Qmp } from "./qmp.ts";

@@ -16,7 +16,7 @@ export const vmmIdentitySchema = z.object({
 
 export type VmmIdentity = z.infer<typeof vmmIdentitySchema>;
 
-/** The tap in a VM's network namespace. It must be persistent, with one queue and no owner. */
+/** The tap in a VM's network namespace. It must be persistent, with one queue. The jail becomes its owner. */
 export const TAP_NAME = "tap0";
 /** Every guest has this one, so that clones need no change. */
 export const GUEST_MAC = "06:00:00:00:00:02";

@@ -40,10 +40,7 @@ function entriesOf(pid: number): string[] {
   return list("");
 }
 
-export function assertConfined(
-  { vm: { pid }, shape }: TestVm,
-  expected: { seccomp: boolean; devices: string[] },
-): void {
+export function assertConfined({ vm: { pid }, shape }: TestVm, ownDevices: readonly string[]): void {
   // KVM has a thread of the kernel's own among them.
   const threads = readdirSync(`/proc/${pid}/task`).filter(
     (id) => !read(`/proc/${pid}/task/${id}/comm`).startsWith("kvm-"),
@@ -53,7 +50,7 @@ export function assertConfined(
     const [uid, ...others] = new Set(`${status("Uid")}\t${status("Gid")}`.split("\t"));
     assert.ok(Number(uid) >= 0x70000000 && others.length === 0, `${uid} ${others}`);
     assert.deepEqual(["CapPrm", "CapEff", "CapInh", "CapAmb"].map(status).map(Number), [0, 0, 0, 0]);
-    assert.deepEqual(["Groups", "NoNewPrivs", "Seccomp"].map(status), ["", "1", expected.seccomp ? "2" : "0"]);
+    assert.deepEqual(["Groups", "NoNewPrivs", "Seccomp"].map(status), ["", "1", "2"]);
   }
   for (const name of ["mnt", "net", "pid"]) {
     assert.notEqual(readlinkSync(`/proc/${pid}/ns/${name}`), readlinkSync(`/proc/self/ns/${name}`));
@@ -64,7 +61,7 @@ export function assertConfined(
   const isDevice = (path: string): boolean => statSync(`/proc/${pid}/root${path}`).rdev !== 0;
   // The jailer adds this one where the host has it.
   const devices = entries.filter((path) => isDevice(path) && path !== "/dev/userfaultfd");
-  assert.deepEqual(devices.sort(), expected.devices);
+  assert.deepEqual(devices.sort(), ownDevices);
   assert.ok(entries.length < 20, entries.join(" "));
 
   const [memoryBytes, cpuQuota, threadsMax] = limitsOf(pid).map(Number);

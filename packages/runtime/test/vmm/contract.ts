@@ -9,6 +9,7 @@ import { ProcessHandle } from "@varve/native";
 import { GUEST_MAC } from "../../src/vmm/vmm.ts";
 import { accessToMemory, assertConfined, cgroupsOf, statusOf } from "./confinement.ts";
 import type { Rig, Saved, Setting, TestVm } from "./rig.ts";
+import { LIMITS } from "./shape.ts";
 
 const MiB = 2 ** 20;
 
@@ -29,14 +30,11 @@ export function vmmContract({ test, after }: Runner, rig: Rig, setting: Setting)
   const running = new AsyncDisposableStack();
   after(() => running.disposeAsync());
   const launch = async (saved?: Saved): Promise<TestVm> => running.use(await rig.launch(setting, saved));
-  const confinement = {
-    seccomp: !vmm.summary.includes("no seccomp filter"),
-    devices: [
-      ...(vmm.identity.accelerator === "kvm" ? ["/dev/kvm"] : []),
-      ...(vmm.identity.name === "firecracker" ? ["/dev/net/tun", "/dev/urandom"] : []),
-      ...(setting.disk === "ublk" ? ["/root"] : []),
-    ],
-  };
+  const devices = [
+    ...(vmm.identity.accelerator === "kvm" ? ["/dev/kvm"] : []),
+    ...(vmm.identity.name === "firecracker" ? ["/dev/net/tun", "/dev/urandom"] : []),
+    ...(setting.disk === "ublk" ? ["/root"] : []),
+  ];
   /** The first is read from the disk itself, and the second is only in memory. */
   const NOTES = "echo 3 >/proc/sys/vm/drop_caches; echo $(cat /note) / $(cat /dev/shm/note)";
   const note = (word: string): string => `echo ${word} >>/note; sync; echo ${word} >>/dev/shm/note`;
@@ -52,7 +50,7 @@ export function vmmContract({ test, after }: Runner, rig: Rig, setting: Setting)
     assert.equal(await parent.sh(facts), `${2 ** 21}\n${GUEST_MAC}\n1`);
     await until(() => heard.join("").includes("hello console"));
     assert.match(parent.vm.console().tail(), /hello console/);
-    assertConfined(parent, confinement);
+    assertConfined(parent, devices);
   });
 
   test("a stopped guest does nothing until it is resumed", async () => {
@@ -91,7 +89,7 @@ export function vmmContract({ test, after }: Runner, rig: Rig, setting: Setting)
 
   test("each VMM has its own user, and cannot write to the memory that they share", async () => {
     for (const child of children) {
-      assertConfined(child, confinement);
+      assertConfined(child, devices);
       assert.deepEqual(accessToMemory(child.vm.pid), ["rw-p", "r"]);
     }
     assert.equal(new Set([parent, ...children].map(({ vm }) => statusOf(`${vm.pid}`, "Uid"))).size, 3);
@@ -136,7 +134,7 @@ export function vmmContract({ test, after }: Runner, rig: Rig, setting: Setting)
   test("disk limits hold a guest back, and a later generation starts without them", async () => {
     const [child] = children;
     const read = (count: number): string => `dd if=/dev/vdb of=/dev/null iflag=direct bs=4k count=${count}`;
-    await child.vm.limitDisks({ bytesPerSecond: MiB, operationsPerSecond: 10 });
+    await child.vm.limitDisks(LIMITS);
     const startedAt = Date.now();
     await child.sh(read(25));
     assert.ok(Date.now() - startedAt > 1000);

@@ -13,8 +13,8 @@ import { captureMemory } from "../../src/machine/memory-capture.ts";
 import { Network } from "../../src/network/network.ts";
 import type { Vm, Vmm, VmShape } from "../../src/vmm/vmm.ts";
 import { KERNEL, makeDisk } from "../guest/bare-vm.ts";
+import { SHAPE } from "./shape.ts";
 
-export const SHAPE = { cpuCount: 1, memoryMiB: 256 };
 const ANSWER_MS = 600_000;
 
 export interface Saved {

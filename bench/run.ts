@@ -2,7 +2,7 @@ import { mkdtempDisposable, readdir } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { parseArgs } from "node:util";
-import type { Row } from "./row.ts";
+import { quantile, type Row } from "./row.ts";
 
 interface Result {
   id: string;
@@ -20,13 +20,6 @@ async function loadRows(): Promise<Row[]> {
     rows.push(...module.rows);
   }
   return rows;
-}
-
-function quantile(samples: number[], fraction: number): number {
-  const sorted = samples.toSorted((a, b) => a - b);
-  const position = (sorted.length - 1) * fraction;
-  const below = sorted[Math.floor(position)];
-  return below + (sorted[Math.ceil(position)] - below) * (position % 1);
 }
 
 const rounded = (figure: number): number => Number(figure.toPrecision(4));

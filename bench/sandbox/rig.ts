@@ -2,14 +2,16 @@ import { mkdir } from "node:fs/promises";
 import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import type { Safety } from "@varve/runtime";
+import { BlockDaemon } from "@varve/ublk";
 import { Sandbox } from "e2b";
+import { TestNetwork } from "../../test/support/network.ts";
 import { output } from "../../test/support/run.ts";
 import { type ServerOptions, TestServer } from "../../test/support/server.ts";
 import type { BenchContext } from "../row.ts";
 import { type PlainSnapshot, startBareVm, toPlainFiles } from "./bare-vm.ts";
 
 /** The server's own default. Test servers have none. */
-const POOL_SIZE = "2";
+const POOL_ARGS = ["--pool-size", "2"];
 /** Long enough for a pool to refill and for a killed VM's files to be freed. */
 const SETTLE_MS = 500;
 const POLL_MS = 50;
@@ -26,10 +28,29 @@ export class Rig {
     this.#context = context;
   }
 
+  /** Its guests have no network. */
   static async start(context: BenchContext, options: ServerOptions = {}): Promise<Rig> {
-    const server = context.cleanup.use(await TestServer.start({ args: ["--pool-size", POOL_SIZE], ...options }));
-    context.note(/Guests run in [^"]*/.exec(server.log)?.[0] ?? "");
+    return Rig.#around(await TestServer.start({ args: POOL_ARGS, ...options }), context);
+  }
+
+  /** Its guests have one, as users' do, inside a namespace that leads nowhere. */
+  static async withNetwork(context: BenchContext): Promise<Rig> {
+    const network = context.cleanup.use(await TestNetwork.start());
+    return Rig.#around(await network.startServer({ args: POOL_ARGS }), context);
+  }
+
+  static async #around(server: TestServer, context: BenchContext): Promise<Rig> {
+    context.cleanup.use(server);
+    await using daemon = await BlockDaemon.start({ directory: join(server.directory, "block") });
+    const [frontEnd] = (await daemon.statistics()).frontEnds;
+    context.note(`${/Guests run in [^"]*/.exec(server.log)?.[0]} Disks are on ${frontEnd}.`);
     return new Rig(server, context);
+  }
+
+  async restart(): Promise<void> {
+    await this.server.signal("SIGTERM");
+    await this.server.launch();
+    await setTimeout(4 * SETTLE_MS);
   }
 
   create(template = "base"): Promise<Sandbox> {

@@ -50,7 +50,7 @@ export function readCredentials(): Credentials | undefined {
   const fields: Partial<Record<keyof Credentials, string>> = {};
   for (const [index, line] of text.split(/\r\n?|\n/).entries()) {
     if (/^\s*(#|$)/.test(line)) continue;
-    const [name = "", value = ""] = Object.entries(parseEnv(line.trim()))[0] ?? [];
+    const [name = "", value = ""] = Object.entries(parseEnv(line.trim().replace(/\s*=\s*/, "=")))[0] ?? [];
     const field = Object.entries(FIELDS).find(([known]) => known === name.toLowerCase())?.[1];
     if (!field || (field in fields && fields[field] !== value.trim())) {
       const rule = `one of ${Object.keys(FIELDS).join(", ")}, once each, as in url = "${DEFAULT_URL}"`;

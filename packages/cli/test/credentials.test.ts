@@ -34,7 +34,7 @@ test.each(["e2b_00", 'a"b#c', "a\\nb", "it's"])(
 
 test.each([
   '\ufeffurl = "https://varve.test:8443"\r\napi_key = "e2b_secret"\r\n',
-  "# mine\n\n  API_KEY=e2b_secret  # rotated\n\tURL\t=\t'https://varve.test:8443/'",
+  "# mine\n\n  API_KEY=e2b_secret  # rotated\n\tURL\t=\u00a0'https://varve.test:8443/'",
 ])("a file that was typed as %j is read", (content) => {
   type(content);
   expect(readCredentials()).toEqual(SAVED);

@@ -26,10 +26,12 @@ const encrypted = (stream: Duplex): Duplex =>
 export class GuestHttpAgent extends Agent {
   readonly #guest: Guest;
   readonly #sandbox: SandboxAccess;
+  readonly #isPooled: boolean;
   readonly #idle = new WeakMap<Duplex, () => void>();
 
   constructor(guest: Guest, sandbox: SandboxAccess, keepAlive: boolean) {
     super({ keepAlive, maxFreeSockets: IDLE_CONNECTIONS_MAX });
+    this.#isPooled = keepAlive;
     this.#guest = guest;
     this.#sandbox = sandbox;
   }
@@ -40,7 +42,8 @@ export class GuestHttpAgent extends Agent {
   ): undefined {
     const port = Number(options.port);
     const wrap = this.#sandbox.httpsPorts?.includes(port) ? encrypted : plain;
-    connectTo(this.#guest, this.#sandbox.id, port).then(
+    // Only requests that can be sent again use connections that are kept.
+    connectTo(this.#guest, this.#sandbox.id, port, this.#isPooled).then(
       (stream) => done?.(null, wrap(stream)),
       (error) => done?.(error, undefined as never),
     );

@@ -53,14 +53,15 @@ export class PortProxy {
 
   async forward({ request, response, signal }: Exchange, target: Target): Promise<void> {
     const headers = headersForGuest(request, target, this.#isApiKey);
-    // A server may close an idle connection just as it is reused, so only what can be sent again takes one.
+    // A server may close an idle connection or its port at any moment, so only what can be sent again counts on them.
     const isRepeatable = REPEATABLE_METHODS.has(request.method ?? "") && !hasBody(request);
     const send = async (pooled: boolean): Promise<Answer> => {
       const upstream = this.#open(request, target, headers, signal, pooled);
       if (hasBody(request)) request.pipe(upstream).flushHeaders();
       else upstream.end();
       return answerTo(upstream).catch((error) => {
-        if (!upstream.reusedSocket || signal.aborted) throw error;
+        const wasStale = upstream.reusedSocket || (pooled && hasCode(error, "ECONNREFUSED"));
+        if (!wasStale || signal.aborted) throw error;
         return send(false);
       });
     };

@@ -11,9 +11,9 @@ export interface Target {
   readonly url: string;
 }
 
-export async function connectTo(guest: Guest, sandboxId: string, port: number): Promise<Duplex> {
+export async function connectTo(guest: Guest, sandboxId: string, port: number, hopeful = false): Promise<Duplex> {
   try {
-    return await guest.connectTcp(port);
+    return await guest.connectTcp(port, { hopeful });
   } catch (error) {
     if (!hasCode(error, "ECONNREFUSED")) throw error;
     throw new HttpError(502, "The sandbox is running but port is not open", { sandboxId, port });

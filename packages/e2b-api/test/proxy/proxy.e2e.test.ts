@@ -149,6 +149,15 @@ test("a connection that the guest closes unannounced costs no request", async ()
   for (let round = 0; round < 20; round++) expect((await ask("/last")).status).toBe(201);
 });
 
+test("a port that was open is reported as closed once its server has gone", async () => {
+  const oneReply = `import socket; s = socket.create_server(("127.0.0.1", 8001)); c = s.accept()[0]; s.close()
+c.recv(9999); c.sendall(b"HTTP/1.0 204 OK\\r\\n\\r\\n")`;
+  await sandbox.commands.run(`python -Sc '${oneReply}'`, { background: true, timeoutMs: 0 });
+  const request = { headers: headersOf(sandbox, 8001) };
+  await eventually(async () => expect((await ask("/", request)).status).toBe(204));
+  expect((await seen(ask("/", request))).message).toContain("port is not open");
+});
+
 test("no connection is shared between sandboxes, even copies of one", async () => {
   const [child] = await forkOf(sandbox, 1);
   for (const target of [sandbox, child, sandbox, child])

@@ -16,7 +16,7 @@ import { pointAtResolver, raiseNetwork } from "./network.ts";
 import { Processes } from "./processes.ts";
 import { dropCaches, startReclaim } from "./reclaim.ts";
 import type { SpawnOptions } from "./spawn.ts";
-import { connectTcp } from "./tcp.ts";
+import { type ConnectTcpOptions, Ports } from "./tcp.ts";
 
 /** A hello that waited longer than this, as for a boot, carried a time that is too old. */
 const CLOCK_SLACK_MS = 20;
@@ -54,6 +54,7 @@ export class Guest {
   readonly channel: Channel;
   readonly #accounts: Accounts;
   readonly #meter: Meter;
+  readonly #ports: Ports;
   readonly #hostname: string;
   readonly #shareEnvironment: (port: number) => Promise<void>;
 
@@ -62,6 +63,7 @@ export class Guest {
     this.channel = channel;
     this.#accounts = new Accounts(channel);
     this.#meter = new Meter(channel);
+    this.#ports = new Ports(channel);
     this.#hostname = hostname;
     this.#shareEnvironment = environmentSharer(channel, defaults);
     this.files = new Files(channel);
@@ -179,9 +181,9 @@ export class Guest {
   }
 
   /** Connects to a port on the guest's loopback. `ECONNREFUSED` means that nothing listens there. */
-  async connectTcp(port: number): Promise<Duplex> {
+  async connectTcp(port: number, options?: ConnectTcpOptions): Promise<Duplex> {
     await this.#shareEnvironment(port);
-    return connectTcp(this.channel, port);
+    return this.#ports.connect(port, options);
   }
 
   async #perform(plan: (batch: Batch) => void, inOrder = false): Promise<void> {

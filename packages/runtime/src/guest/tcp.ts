@@ -12,6 +12,19 @@ const SOCK_STREAM = 1;
 const IPPROTO_TCP = 6;
 const TCP_NODELAY = 1;
 
+export interface ConnectTcpOptions {
+  /**
+   * Does not wait for a port that was open last time, so that the first bytes reach the guest with the connection. A
+   * refusal is then the stream's error, and IPv6 has not been tried.
+   */
+  readonly hopeful?: boolean;
+}
+
+interface Attempt {
+  readonly stream: Duplex;
+  readonly connected: Promise<Duplex>;
+}
+
 function loopback(family: number, port: number): Buffer {
   const address = Buffer.alloc(family === AF.INET ? 16 : 28);
   address.writeUInt16LE(family, 0);
@@ -21,40 +34,49 @@ function loopback(family: number, port: number): Buffer {
   return address;
 }
 
-async function connectOver(channel: Channel, family: number, port: number): Promise<Duplex> {
+function connectOver(channel: Channel, family: number, port: number): Attempt {
   const subject = `Port ${port} of the sandbox`;
   const stream = new GuestStream(channel, { subject });
-  try {
-    const address = loopback(family, port);
-    const batch = new Batch();
-    const fd = batch.call(SYS.socket, [family, SOCK_STREAM | O.NONBLOCK | O.CLOEXEC, 0], {
-      opens: "for-batch",
-      subject,
-    });
-    batch.call(SYS.setsockopt, [fd, IPPROTO_TCP, TCP_NODELAY, words(1), 4]);
-    // On loopback the handshake is over by the second call, unless the listener's queue is full.
-    batch.call(SYS.connect, [fd, address, address.length], { subject, tolerate: ERRNO.EINPROGRESS });
-    batch.call(SYS.connect, [fd, address, address.length], { subject, tolerate: ERRNO.EALREADY });
-    stream.attach(batch, fd);
-    await channel.run(batch, { inOrder: true });
-    return stream;
-  } catch (error) {
-    stream.destroy();
-    throw error;
-  }
+  const address = loopback(family, port);
+  const batch = new Batch();
+  const fd = batch.call(SYS.socket, [family, SOCK_STREAM | O.NONBLOCK | O.CLOEXEC, 0], { opens: "for-batch", subject });
+  batch.call(SYS.setsockopt, [fd, IPPROTO_TCP, TCP_NODELAY, words(1), 4]);
+  // On loopback the handshake is over by the second call, unless the listener's queue is full.
+  batch.call(SYS.connect, [fd, address, address.length], { subject, tolerate: ERRNO.EINPROGRESS });
+  batch.call(SYS.connect, [fd, address, address.length], { subject, tolerate: ERRNO.EALREADY });
+  stream.attach(batch, fd);
+  const connected = channel.run(batch, { inOrder: true }).then(() => stream);
+  connected.catch((error) => stream.destroy(error));
+  return { stream, connected };
 }
 
-/** Tries IPv6 second, since a server that listens on `localhost` may have taken only that. */
-export async function connectTcp(channel: Channel, port: number): Promise<Duplex> {
-  try {
-    return await connectOver(channel, AF.INET, port);
-  } catch (error) {
-    if (codeOf(error) !== "ECONNREFUSED") throw error;
+/** Connections to the guest's loopback. */
+export class Ports {
+  readonly #channel: Channel;
+  /** Those that took their last connection over IPv4. */
+  readonly #open = new Set<number>();
+
+  constructor(channel: Channel) {
+    this.#channel = channel;
   }
-  try {
-    return await connectOver(channel, AF.INET6, port);
-  } catch (error) {
-    if (codeOf(error)?.startsWith("GUEST_")) throw error;
-    throw systemError(ERRNO.ECONNREFUSED, `Port ${port} of the sandbox`);
+
+  /** Tries IPv6 second, since a server that listens on `localhost` may have taken only that. */
+  async connect(port: number, { hopeful = false }: ConnectTcpOptions = {}): Promise<Duplex> {
+    const { stream, connected } = connectOver(this.#channel, AF.INET, port);
+    connected.then(
+      () => this.#open.add(port),
+      () => this.#open.delete(port),
+    );
+    try {
+      return hopeful && this.#open.has(port) ? stream : await connected;
+    } catch (error) {
+      if (codeOf(error) !== "ECONNREFUSED") throw error;
+    }
+    try {
+      return await connectOver(this.#channel, AF.INET6, port).connected;
+    } catch (error) {
+      if (codeOf(error)?.startsWith("GUEST_")) throw error;
+      throw systemError(ERRNO.ECONNREFUSED, `Port ${port} of the sandbox`);
+    }
   }
 }

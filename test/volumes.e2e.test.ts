@@ -258,7 +258,9 @@ test("servers that share a repository share its volumes, with one writer among t
 
   await there.varve("volume", "release", "roaming");
   const heir = await create({ "/data": volume }, {}, there);
-  await sh(back, "echo fenced >>/data/log");
+  // Its server may have noticed already, and unmounted it.
+  await sh(back, "echo fenced >>/data/log || true");
+  await expect((await through(here, volume)).writeFile("/fenced", "x")).rejects.toThrow(heir.sandboxId);
   await sh(heir, "echo heir >>/data/log");
   await Promise.all([back.kill(), heir.kill()]);
   expect(await (await through(here, volume)).readFile("/log")).toBe("here\nthere\nheir\n");

@@ -86,7 +86,9 @@ export class VolumeContent {
   async #visit(id: string, writes: boolean, isLastTry: boolean): Promise<Visit> {
     const { blobs, checkouts } = this.#host.store;
     const place = checkouts.get(id)?.drive;
-    if (place) return this.#helpers.visit(id) ?? this.#visitSandbox(id, place.bay);
+    // A write to a volume that was released from this server would be acknowledged and then lost.
+    if (place && (!writes || (await this.#ledger.isOpenHere(id))))
+      return this.#helpers.visit(id) ?? this.#visitSandbox(id, place.bay);
     using lease = blobs.lease();
     const volume = await (writes ? this.#ledger.take(id, lease) : this.#ledger.read(id, lease, isLastTry));
     const reader = writes ? undefined : this.#helpers.visit(id, volume.layers);

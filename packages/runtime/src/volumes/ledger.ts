@@ -64,6 +64,10 @@ export class Ledger {
     }
   }
 
+  async isOpenHere(id: string): Promise<boolean> {
+    return (await this.documents.byId(id)).document?.openOn === this.#server;
+  }
+
   /** Takes a volume for a sandbox, or with no tenancy for writing through the content API. A writer gets a checkout. */
   async take(id: string, lease: Lease, tenancy?: Tenancy & { readonly readOnly: boolean }): Promise<OpenVolume> {
     const { checkouts, database } = this.#host.store;

@@ -222,7 +222,13 @@ test("no request makes the server fail, and every reply is as the document says"
     },
   };
   // What ends an object comes last, so that the other routes meet it alive.
-  const rank = ({ route }: Operation) => (route.startsWith("DELETE") ? 2 : Number(route.endsWith("/pause")));
+  const rank = ({ route }: Operation) => (route.startsWith("DELETE") ? 2 : Number(/\/(pause|timeout)$/.test(route)));
+  const checkers = new Map<Json, z.ZodType>();
+  const checkerOf = (schema: Json): z.ZodType => {
+    const checker = checkers.get(schema) ?? z.fromJSONSchema(schema);
+    checkers.set(schema, checker);
+    return checker;
+  };
   const logged = server.log.length;
   for (const operation of operations.toSorted((a, b) => rank(a) - rank(b))) {
     const property = fc.property(requestsFor(operation, hints), async ({ route, body }) => {
@@ -232,7 +238,10 @@ test("no request makes the server fail, and every reply is as the document says"
       if (typeof answer.body === "string") expect(answer.body).not.toContain('{"error":{"code":5');
       if (answer.status < 400) expect(Object.keys(operation.responses)).toContain(`${answer.status}`);
       const schema: Json = operation.responses[answer.status] ?? (answer.status >= 400 && operation.responses.default);
-      if (schema && answer.body !== "") z.fromJSONSchema(schema).parse(answer.body);
+      if (schema && answer.body !== "") checkerOf(schema).parse(answer.body);
+      // Or the quota would answer all later creates.
+      const created = answer.headers.get("x-agentenv-sandbox-id");
+      if (created) await send(`DELETE /sandboxes/${created}`);
     });
     const isCostly = /\/(fork|snapshots|gc|df|diff)$|^GET \/nodes|volumecontent/.test(operation.route);
     const numRuns = Number(process.env.FUZZ_RUNS ?? 1) * (isCostly ? 4 : 20);

@@ -11,6 +11,10 @@ export PATH=/lab/bin:/usr/sbin:/usr/bin:/sbin:/bin
   mount -t tmpfs tmpfs /dev/shm
   mount -t tmpfs tmpfs /run
   mount -t cgroup2 cgroup2 /sys/fs/cgroup
+  # Commands run in a cgroup of their own, as a service would.
+  echo +memory +cpu +pids >/sys/fs/cgroup/cgroup.subtree_control
+  mkdir /sys/fs/cgroup/lab
+  echo 0 >/sys/fs/cgroup/lab/cgroup.procs
   ln -s /proc/self/fd /dev/fd
   stty -onlcr
   echo /lab/bin/modprobe >/proc/sys/kernel/modprobe

@@ -6,6 +6,7 @@ import { RuntimeError } from "../errors.ts";
 /** A stop waits for the disk, and so for a registry's retries. */
 const ANSWER_MS = 180_000;
 const LINE_CHARACTERS_MAX = 1 << 20;
+const REASON_CHARACTERS_MAX = 2000;
 
 const messageSchema = z.object({
   id: z.unknown().optional(),
@@ -58,7 +59,7 @@ export class Qmp {
       if (message?.event) this.onEvent?.(message.event, message.data);
       const answer = this.#pending.get(message?.id);
       this.#pending.delete(message?.id);
-      if (message?.error) answer?.reject(new RuntimeError("VM_FAILED", `QEMU refused: ${message.error.desc}`));
+      if (message?.error) answer?.reject(new RuntimeError("VM_FAILED", `QEMU refused: ${message.error.desc.slice(0, REASON_CHARACTERS_MAX)}`));
       else answer?.resolve(message?.return);
     }
   }

@@ -15,6 +15,9 @@ export const LOG_PIPE = "log";
 
 const O_PATH = 0o10000000;
 const LAST_LINES = 4;
+/** The kernel marks those that it is unsure of with "?", and they do not match. */
+const STACK_FRAME = /\] {2}([\w.]+)\+0x/;
+const STACK_FRAMES_MAX = 10;
 
 /** A confined VMM, started by this server or by an earlier one. Whatever comes out of it is hostile. */
 export class Jail {
@@ -116,7 +119,9 @@ export class Jail {
     // A panic's cause lies within a page of registers and stack.
     const causes = console.filter((line) => /BUG|Oops|RIP:|Kernel panic|varve-agent:/.test(line));
     const said = causes.length > 0 ? causes : console;
-    return [this.#log.lines(), said].flatMap((lines) => lines.slice(-LAST_LINES)).join(" | ");
+    const calls = console.flatMap((line) => STACK_FRAME.exec(line)?.[1] ?? []).slice(0, STACK_FRAMES_MAX);
+    const words = [this.#log.lines(), said].flatMap((lines) => lines.slice(-LAST_LINES));
+    return [...words, ...(calls.length > 0 ? [`in ${calls.join(" < ")}`] : [])].join(" | ");
   }
 }
 

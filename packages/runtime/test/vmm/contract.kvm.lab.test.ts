@@ -13,7 +13,9 @@ const firecracker = process.env.VARVE_FIRECRACKER ? await openVmm({ cacheDirecto
 const rig = await Rig.start();
 after(() => rig[Symbol.asyncDispose]());
 
-test("under cgroup v2 the server makes room for VMs in its own cgroup", { skip: !process.env.VARVE_LAB && "it needs the lab's cgroups" }, () => {
+test("under cgroup v2 the server makes room for VMs in its own cgroup", {
+  skip: !process.env.VARVE_LAB && "it needs the lab's cgroups",
+}, () => {
   assert.equal(readFileSync("/proc/self/cgroup", "utf8"), "0::/lab/varve-server\n");
   assert.equal(prepareCgroupParent().directories.memory, "/sys/fs/cgroup/lab");
 });

@@ -99,7 +99,7 @@ export function vmmContract({ test, after }: Runner, rig: Rig, setting: Setting)
     const cgroups = cgroupsOf(parent.vm.pid);
     const crash = parent.sh("echo c >/proc/sysrq-trigger");
     await assert.rejects(crash, { code: "GUEST_CLOSED" });
-    assert.match(await parent.vm.exited, /Kernel panic/);
+    assert.match(await parent.vm.exited, /Kernel panic.* in .*panic < sysrq_handle_crash/);
     assert.deepEqual(cgroups.filter(existsSync), []);
     assert.deepEqual(parent.vm.memoryUse(), { privateBytes: 0, chargedBytes: 0 });
   });

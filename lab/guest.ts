@@ -16,6 +16,8 @@ const KERNEL_ARGUMENTS = [
   "root=lab rootfstype=virtiofs rw init=/lab/init console=ttyS0 loglevel=3",
   // A fault in a driver ends the run, instead of leaving it to hang.
   "oops=panic panic=-1",
+  // As for any emulated guest: see kernel-arguments.ts. KVM then hides the feature from its own guests too.
+  "clearcpuid=cx16",
   // Emulation makes these costly, and nothing in the lab needs them.
   "mitigations=off nokaslr norandmaps init_on_alloc=0 cryptomgr.notests no_timer_check tsc=reliable",
 ].join(" ");

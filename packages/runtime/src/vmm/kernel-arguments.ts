@@ -9,6 +9,9 @@ export function kernelCommandLine(cpu: HostCpu, extra: readonly string[] = []): 
     if (cpu.tscKHz) options.push(`tsc_early_khz=${cpu.tscKHz}`);
     // An emulated CPU does not speculate.
     options.push("tsc=reliable", "no_timer_check", "mitigations=off", "nosoftlockup");
+    // QEMU 7.2's `cmpxchg16b` can leave garbage in the flags, which an interrupt then makes real. The kernel's
+    // allocator uses it constantly. Programs still see the feature.
+    options.push("clearcpuid=cx16");
     // Code at a new address is translated anew, which makes a login shell four times slower.
     options.push("norandmaps");
   }

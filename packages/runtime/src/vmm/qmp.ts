@@ -59,7 +59,10 @@ export class Qmp {
       if (message?.event) this.onEvent?.(message.event, message.data);
       const answer = this.#pending.get(message?.id);
       this.#pending.delete(message?.id);
-      if (message?.error) answer?.reject(new RuntimeError("VM_FAILED", `QEMU refused: ${message.error.desc.slice(0, REASON_CHARACTERS_MAX)}`));
+      if (message?.error)
+        answer?.reject(
+          new RuntimeError("VM_FAILED", `QEMU refused: ${message.error.desc.slice(0, REASON_CHARACTERS_MAX)}`),
+        );
       else answer?.resolve(message?.return);
     }
   }

@@ -20,6 +20,8 @@ const MASKED_UNITS = [
   // The host sets the guest's network and clock.
   ...["systemd-networkd.service", "systemd-networkd.socket", "systemd-networkd-wait-online.service"],
   ...["systemd-resolved.service", "systemd-timesyncd.service", "NetworkManager.service", "networking.service"],
+  // It would load drivers that a guest seldom needs, and the kernel loads them when it does.
+  "modprobe@.service",
   // Nobody is at the console.
   ...["getty.target", "systemd-firstboot.service"],
   // Every sandbox of a template would find these overdue, and run them at once.

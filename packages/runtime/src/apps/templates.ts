@@ -18,7 +18,12 @@ export async function appTemplates(): Promise<BuiltInTemplate[]> {
       startCommand: ["sudo", "--preserve-env", "--set-home", "/opt/varve/interpreter/start"],
       readyCommand: ["curl", "--fail", "--silent", `http://127.0.0.1:${INTERPRETER_PORT}/health`],
     },
-    // The SDK starts the display itself, at the size that it was asked for.
-    { name: "desktop", ...madeFrom(await desktopImage()), memoryMiB: 4096 },
+    {
+      name: "desktop",
+      ...madeFrom(await desktopImage()),
+      memoryMiB: 4096,
+      // The SDK starts the display itself, at the size that it was asked for.
+      readyCommand: ["/opt/varve/preload-desktop"],
+    },
   ];
 }

@@ -65,6 +65,7 @@ describe("exec", () => {
 
   test.each([
     [[], ["nothing"], 127, "varve: Cannot run 'nothing': no such file or directory\n"],
+    [[], ["ls -l"], 127, expect.stringContaining("varve exec ID sh -c")],
     [[], ["/etc/passwd"], 126, "varve: Cannot run '/etc/passwd': permission denied\n"],
     [[], ["sh", "-c", "kill -9 $$"], 137, ""],
     [[], ["true"], 0, ""],

@@ -37,7 +37,7 @@ async function exec(id: string, words: string[], flags: ExecFlags): Promise<void
   process.exitCode = await enter(id, flags, async (session) => {
     const { orShellExitCode, runWithPipes } = await import("../guest/pipes.ts");
     const run = flags.tty ? (await import("../guest/terminal.ts")).runOnTerminal : runWithPipes;
-    return orShellExitCode(run(session, command));
+    return orShellExitCode(command.argv[0], run(session, command));
   });
 }
 

@@ -24,14 +24,16 @@ export function configOf({ argv: [cmd, ...args], env, cwd }: CommandLine): {
 }
 
 /** A program that cannot be run gives the exit code that a shell would. */
-export async function orShellExitCode(run: Promise<number | undefined>): Promise<number | undefined> {
+export async function orShellExitCode(program: string, run: Promise<number | undefined>): Promise<number | undefined> {
   try {
     return await run;
   } catch (error) {
     const isRefusal = hasConnectCode(error, Code.InvalidArgument, Code.FailedPrecondition);
     if (!isRefusal || !error.rawMessage.startsWith("Cannot run")) throw error;
-    console.error(`varve: ${error.rawMessage}`);
-    return error.rawMessage.endsWith("no such file or directory") ? EXIT.notFound : EXIT.cannotRun;
+    const isMissing = error.rawMessage.endsWith("no such file or directory");
+    const hint = isMissing && /\s/.test(program) ? ". No shell reads it. For one: varve exec ID sh -c '...'" : "";
+    console.error(`varve: ${error.rawMessage}${hint}`);
+    return isMissing ? EXIT.notFound : EXIT.cannotRun;
   }
 }
 

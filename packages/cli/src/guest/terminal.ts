@@ -2,10 +2,11 @@
 import { spawnSync } from "node:child_process";
 import { constants } from "node:os";
 import { PassThrough } from "node:stream";
+import { Code } from "@varve/e2b-api/envd-client";
 import { CliError } from "../errors.ts";
 import { type CommandLine, configOf } from "./pipes.ts";
 import { RemoteProcess, writeTo } from "./remote-process.ts";
-import type { Session } from "./session.ts";
+import { hasConnectCode, type Session } from "./session.ts";
 
 export const DETACH_KEY_NAME = "Ctrl-]";
 const DETACH_KEY = 0x1d;
@@ -98,7 +99,10 @@ export async function runOnTerminal(session: Session, command: CommandLine): Pro
 
 export async function reattachTerminal(session: Session, pid: number): Promise<number | undefined> {
   requireTerminal();
-  const remote = await RemoteProcess.attach(session.envd, pid);
+  const remote = await RemoteProcess.attach(session.envd, pid).catch((cause) => {
+    if (!hasConnectCode(cause, Code.NotFound)) throw cause;
+    throw new CliError(`No shell has the pid ${pid}. 'varve connect ${session.sandboxId}' opens a new one.`, { cause });
+  });
   // A change of size makes programs draw themselves again. One that has ended meanwhile still has its output.
   const size = localSize();
   for (const cols of [size.cols + 1, size.cols]) await remote.resize({ ...size, cols }).catch(() => {});

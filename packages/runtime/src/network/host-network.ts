@@ -55,7 +55,7 @@ export class HostNetwork {
     this.#logger = logger;
   }
 
-  /** It may be repeated, also with another perimeter. Gives the host's own addresses. */
+  /** It may be repeated, also with another perimeter. Gives the host's own addresses, and other servers' ranges. */
   async setUp(perimeter: Perimeter): Promise<Range[]> {
     await using routing = new Routing(this.#namespace);
     const unrouted = await this.#noteChanges(routing);
@@ -70,7 +70,7 @@ export class HostNetwork {
     const cidr = toCidr(perimeter.range);
     const handled = await this.passThroughIptables(cidr);
     for (const warning of await findObstacles(cidr, handled)) this.#logger.warn(warning);
-    return routes.filter(({ isLocal }) => isLocal).map(({ range }) => range);
+    return routes.filter(({ isLocal, claimant }) => isLocal || claimant !== undefined).map(({ range }) => range);
   }
 
   /** A firewall that reloads may flush every table. */

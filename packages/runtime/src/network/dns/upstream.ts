@@ -42,8 +42,9 @@ export const hostNameServers = (): NameServer[] => new Resolver().getServers().m
 async function overUdp({ host, port }: NameServer, request: Buffer, signal: AbortSignal): Promise<Buffer> {
   using cleanup = new DisposableStack();
   const socket = cleanup.adopt(createSocket(isIP(host) === 6 ? "udp6" : "udp4"), (open) => open.close());
-  socket.on("error", () => {}).on("connect", () => socket.send(request));
-  socket.connect(port, host);
+  socket.on("error", () => {}).connect(port, host);
+  await once(socket, "connect", { signal });
+  socket.send(request);
   return (await once(socket, "message", { signal }))[0];
 }
 
@@ -64,6 +65,7 @@ export async function forward(
 ): Promise<Buffer> {
   const timeoutMs = Math.max(TIMEOUT_MS.serverMin, Math.floor(TIMEOUT_MS.all / servers.length));
   for (const server of servers) {
+    if (stop.aborted) break;
     const id = randomInt(2 ** 16);
     const attempt = new AbortController();
     using _timer = setTimeout(() => attempt.abort(), timeoutMs);
@@ -72,7 +74,6 @@ export async function forward(
     const received = await exchange(server, encodeQuery(query, id), attempt.signal).catch(() => undefined);
     const reply = received && readdress(received, query, id);
     if (reply && (rcodeOf(reply) === RCODE.ok || rcodeOf(reply) === RCODE.noSuchName)) return reply;
-    if (stop.aborted) break;
   }
   return encodeReply(query, RCODE.serverFailure);
 }

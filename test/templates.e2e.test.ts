@@ -1,9 +1,7 @@
 import { randomBytes } from "node:crypto";
-import { once } from "node:events";
 import { link, mkdir, mkdtempDisposable, symlink, writeFile } from "node:fs/promises";
-import { createServer } from "node:http";
-import type { AddressInfo } from "node:net";
-import { tmpdir } from "node:os";
+import { createServer, type RequestListener } from "node:http";
+import { availableParallelism, tmpdir } from "node:os";
 import { join } from "node:path";
 import { writeOciLayout } from "@varve/oci-lazy";
 import { type BuildOptions, Sandbox, Template, type TemplateClass, waitForFile } from "e2b";
@@ -11,6 +9,7 @@ import { afterAll, beforeAll, expect, test } from "vitest";
 import { type Registry, startRegistry } from "../packages/oci-lazy/test/support/registry.ts";
 import { eventually, sh } from "./support/guests.ts";
 import { busybox } from "./support/layers.ts";
+import { OUTSIDE, TestNetwork } from "./support/network.ts";
 import { python } from "./support/python.ts";
 import { output, run } from "./support/run.ts";
 import { TestServer } from "./support/server.ts";
@@ -25,17 +24,12 @@ let registry: Registry;
 let directory: string;
 let image: string;
 
-/** Stands in for the way out, which is closed, and for the AWS service that gives registry logins. */
-async function startOutside(): Promise<string> {
-  const outside = createServer((request, response) => {
-    const isKnown = request.headers.authorization?.includes("Credential=AKIDTEST/");
-    const authorizationToken = btoa(`${LOGIN.username}:${LOGIN.password}`);
-    response.writeHead(isKnown ? 200 : 400).end(JSON.stringify({ authorizationData: [{ authorizationToken }] }));
-  });
-  outside.on("connect", (_, socket) => socket.end("HTTP/1.1 403 Forbidden\r\n\r\n"));
-  await once(cleanup.use(outside.listen(0, "127.0.0.1")), "listening");
-  return `http://127.0.0.1:${(outside.address() as AddressInfo).port}`;
-}
+/** Stands in for the AWS service that gives registry logins. */
+const ecr: RequestListener = (request, response) => {
+  const isKnown = request.headers.authorization?.includes("Credential=AKIDTEST/");
+  const authorizationToken = btoa(`${LOGIN.username}:${LOGIN.password}`);
+  response.writeHead(isKnown ? 200 : 400).end(JSON.stringify({ authorizationData: [{ authorizationToken }] }));
+};
 
 beforeAll(async () => {
   directory = cleanup.use(await mkdtempDisposable(join(tmpdir(), "varve-templates-"))).path;
@@ -55,10 +49,13 @@ beforeAll(async () => {
   const copy = ["copy", "--preserve-digests", "--dest-tls-verify=false", "--authfile", path("auth.json")];
   await output("skopeo", [...copy, image, `docker://${registry.host}/private/app`]);
 
-  const outside = await startOutside();
-  const proxy = { HTTPS_PROXY: outside, https_proxy: outside, NO_PROXY: "", no_proxy: "" };
-  const logins = { REGISTRY_AUTH_FILE: path("auth.json"), AWS_ENDPOINT_URL_ECR: outside };
-  server = cleanup.use(await TestServer.start({ env: { ...proxy, ...logins, VARVE_TEAM_REGISTRIES: registry.host } }));
+  // The server has no way out of this network.
+  const network = cleanup.use(await TestNetwork.start());
+  network.onRequest = (_, response) => response.end("from outside\n");
+  network.bring(network.host, registry.port);
+  network.serve(network.outside, 81, createServer(ecr));
+  const logins = { REGISTRY_AUTH_FILE: path("auth.json"), AWS_ENDPOINT_URL_ECR: `http://${OUTSIDE.public}:81` };
+  server = cleanup.use(await network.startServer({ env: { ...logins, VARVE_TEAM_REGISTRIES: registry.host } }));
 });
 afterAll(() => cleanup.disposeAsync());
 
@@ -70,7 +67,7 @@ function app(last: string, from = start().fromImage(image)): TemplateClass {
     .setWorkdir("/srv")
     .copy("app", "code")
     .runCmd("busybox cat /proc/sys/kernel/random/uuid > stamp; busybox sleep 1000 & echo made a stamp")
-    .runCmd("busybox mkdir /run/service", { user: "root" })
+    .runCmd(`busybox mkdir /run/service && busybox wget -qO- ${OUTSIDE.public}`, { user: "root" })
     .setUser("worker")
     .runCmd(last)
     .setStartCmd('echo "$TOKEN $PATH $$" > /tmp/started; exec busybox sleep 1000', waitForFile("/tmp/started"));
@@ -107,7 +104,7 @@ test("eight workers check for a name and build it, and one build runs", async ()
   );
   // The times are equal too, so there was one run.
   expect(logs).toEqual(Array(8).fill(logs[0]));
-  expect(workers[0].log).toMatch(/Could not add sudo, bash, .*\[4\/7\] RUN.*\nmade a stamp\n/s);
+  expect(workers[0].log).toMatch(/Could not add sudo, bash, .*\[4\/7\] RUN.*\nmade a stamp\n.*\nfrom outside\n/s);
   expect(workers[0].log).not.toContain("build-only");
 
   const sandbox = await Sandbox.create(workers[0].templateId);
@@ -185,12 +182,21 @@ test("a failed step names itself and leaves the last build in use, and a mended 
   await server.killAll();
 });
 
-test("logs come live, and a build that a crash cuts off is marked failed", async () => {
+test("logs come live, excess builds queue, and a crash marks them all failed", async () => {
   const info = await Template.buildInBackground(app("echo under way; busybox sleep 1000"), "cut", SHAPE);
   const status = () => Template.getBuildStatus(info);
   await eventually(async () => expect((await status()).logEntries.at(-1)?.message).toBe("under way"));
   expect([(await status()).status, await Template.exists("cut")]).toEqual(["building", false]);
+  const slots = Math.max(2, Math.floor(availableParallelism() / 2));
+  for (let count = 1; count <= slots; count++) {
+    const { templateId, buildId } = await Template.buildInBackground(app(`busybox sleep 10${count}`), "more", SHAPE);
+    await eventually(async () => {
+      const { logEntries } = await Template.getBuildStatus({ templateId, buildId });
+      expect(logEntries.at(-1)?.message).toMatch(count < slots ? /^\[7\/7\]/ : /^Queued behind/);
+    });
+  }
   await server.crashAndRestart();
+  expect((await server.get("/templates/more")).builds).toMatchObject(Array(slots).fill({ status: "error" }));
   expect(await status()).toMatchObject({
     status: "error",
     reason: { message: expect.stringMatching(/server stopped/) },
@@ -234,11 +240,11 @@ test("an upload needs its own signed address", async () => {
   expect([await put(url), (await server.get("/templates/app/files/abc")).present]).toEqual([204, true]);
 });
 
-test("varve build makes a template of a Dockerfile with stages and more steps than layers", async () => {
+test("varve build makes a template of a Dockerfile with stages and many steps", async () => {
   const context = join(directory, "app");
   await writeFile(join(context, ".dockerignore"), "deep/large.bin\n");
   await output("tar", ["-czf", join(context, "bundle.tgz"), "--owner=7", "-C", context, "a.txt"]);
-  const steps = Array.from({ length: 33 }, (_, index) => `RUN echo ${index} >> /out/count`);
+  const steps = Array.from({ length: 33 }, (_, index) => `WORKDIR /out/many/${index}`);
   const dockerfile = `ARG IMAGE
 FROM \${IMAGE} AS maker
 ARG WHO=nobody
@@ -269,7 +275,7 @@ HEALTHCHECK CMD test -f /started
   expect(built, built.stderr).toMatchObject({ status: 0 });
 
   const sandbox = await Sandbox.create(built.stdout.trim());
-  const facts = `busybox cat /note /started /made/who; echo "$GREETING$WHO"; busybox wc -l < /made/count
+  const facts = `busybox cat /note /started /made/who; echo "$GREETING$WHO"; busybox ls /made/many | busybox wc -l
     busybox stat -c '%n %u:%g %a %h' /made/again /files/a.txt /bundle/a.txt; echo /files/*`;
   expect((await sh(sandbox, facts)).split("\n")).toEqual([
     ...["hello world", "hello world", "me", "hello world", "33"],
@@ -283,5 +289,5 @@ HEALTHCHECK CMD test -f /started
   const again = await server.cli([...args, ...values, "--target", "maker"], { input: dockerfile });
   expect(again.stderr.match(/^CACHED$/gm)).toHaveLength(35);
   expect((await server.get("/snapshots/staged")).layers.disk).toBe(6);
-  expect(await server.varve("diff", "app", "staged")).toContain("/out/count");
+  expect(await server.varve("exec", await server.varve("start", "-d", "staged"), "busybox", "cat", "/out/who")).toBe("me");
 }, 240_000);

@@ -7,7 +7,7 @@ import { LOGIN_SHELL } from "../machine/pool.ts";
 import { saveTrace } from "../machine/traces.ts";
 import type { Details } from "../snapshots/details.ts";
 import type { Lease } from "../store/blobs.ts";
-import { startAndAwait } from "./commands.ts";
+import { READY_MS_MAX, startAndAwait } from "./commands.ts";
 import { answered, launchForBuild } from "./machines.ts";
 
 /** What most commands start. */
@@ -41,7 +41,7 @@ export async function bake(host: Host, unbooted: Content, options: BakeOptions):
   await step(guest.prepareTemplate());
   // What this reads into the guest's cache is then shared by all of the template's sandboxes.
   await exercise(guest);
-  await startAndAwait(guest, details, { ...options.spawn, signal, onLine });
+  await answered(startAndAwait(guest, details, { ...options.spawn, signal, onLine }), signal, READY_MS_MAX);
   await step(guest.startReclaim());
   await booted.capture({ memory: true, wholeDisk: true, last: true }, (content) => {
     host.store.blobs.pin(lease.id, blobsOf(content));
@@ -49,6 +49,11 @@ export async function bake(host: Host, unbooted: Content, options: BakeOptions):
   });
   const boot = await booted.diskReads();
   await booted[Symbol.asyncDispose]();
+
+  // Compressing the memory takes about as long as the trial, and needs another core.
+  const publishing = blobsOf(captured).map((blob) => host.store.transfers.publish(blob, signal));
+  await using _published = { [Symbol.asyncDispose]: async () => void (await Promise.allSettled(publishing)) };
+  for (const work of publishing) work.catch(() => {});
 
   // A trial start proves that the capture restores, and shows what a start reads.
   await using trial = await launchForBuild(host, captured, signal);

@@ -39,6 +39,8 @@ interface Job {
   readonly cancel: AbortController;
   readonly lease: Disposable;
   readonly made: Promise<Draft>;
+  /** Lets no more builds join. */
+  close(): void;
 }
 
 interface Parts {
@@ -55,7 +57,7 @@ export class Builds {
   readonly #records: BuildRecords;
   readonly #resolving = pLimit(CONCURRENT_RESOLVES);
   readonly #booting = pLimit(Math.max(2, Math.floor(availableParallelism() / 2)));
-  /** By what is to be built. A job leaves when its outcome is known. */
+  /** By what is to be built. A job leaves once it has failed, or a later build would find its template. */
   readonly #joinable = new Map<string, Job>();
   readonly #running = new Map<string, { build: BuildInfo; job: Job }>();
 
@@ -165,10 +167,9 @@ export class Builds {
     const signal = AbortSignal.any([host.background.signal, cancel.signal]);
     const limits = { resolving: this.#resolving, booting: this.#booting };
     const made = make({ ...this.#parts, ...limits, team, request, log, lease, signal }, plan);
-    const job = { log, cancel, lease, made, members: new Set<string>() };
-    this.#joinable.set(key, job);
     const close = (): unknown => this.#joinable.get(key) === job && this.#joinable.delete(key);
-    made.then(close, close);
+    const job: Job = { log, cancel, lease, made, close, members: new Set<string>() };
+    this.#joinable.set(key, job);
     return job;
   }
 
@@ -192,6 +193,7 @@ export class Builds {
         : messageOf(storageFull(cause, store.directory.root) ?? cause);
       outcome = { status: "error", failure: { message, step: log.step } };
     }
+    job.close();
     this.#records.update({ ...build, ...outcome, finishedAt: Date.now() }, log.entries);
     await this.#parts.pools.trim();
   }

@@ -7,7 +7,7 @@ import type { SpawnOptions } from "../guest/spawn.ts";
 import type { Command } from "../snapshots/details.ts";
 import { Lines } from "./lines.ts";
 
-const READY_MS_MAX = 10 * 60_000;
+export const READY_MS_MAX = 10 * 60_000;
 const READY_RETRY_MS_MIN = 250;
 const READY_RETRY_MS_MAX = 2000;
 /** What E2B gives a start command when nothing says that it is ready. */

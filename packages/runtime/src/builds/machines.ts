@@ -12,8 +12,10 @@ const ANSWER_MS = 180_000;
 const ADMISSION_RETRY_MS = 1000;
 const ADMISSION_MS_MAX = 3600_000;
 
-export function answered<T>(work: Promise<T>, signal: AbortSignal): Promise<T> {
-  return within(ANSWER_MS, work, () => new RuntimeError("VM_FAILED", "The image's guest stopped answering."), signal);
+/** `allowedMs` is what the work may take by its own limit, which only an honest guest keeps. */
+export function answered<T>(work: Promise<T>, signal: AbortSignal, allowedMs = 0): Promise<T> {
+  const silent = (): Error => new RuntimeError("VM_FAILED", "The image's guest stopped answering.");
+  return within(allowedMs + ANSWER_MS, work, silent, signal);
 }
 
 /** A build waits up to an hour for room on a full node, where a sandbox would be refused. */

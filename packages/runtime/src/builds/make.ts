@@ -119,12 +119,15 @@ async function finish(parts: MakeParts, plan: BuildPlan, recipe: string, ground:
   const { content, needsGrowing } = ground;
   const inherits = plan.startCommand === undefined && plan.readyCommand === undefined;
   const { startCommand, readyCommand } = inherits ? ground.details : plan;
-  const details: Details = { ...ground.details, startCommand, readyCommand };
+  const { env, ...current } = spawnOptionsOf(plan.dialect, { ...content.defaults, buildEnv: ground.details.buildEnv ?? {} });
+  // Inherited commands run as they did, whatever USER and WORKDIR have come since.
+  const startedAs = (inherits && ground.details.startedAs) || current;
+  const details: Details = { ...ground.details, startCommand, readyCommand, startedAs };
   log.step = "finalize";
   log.say("Booting the template");
   if (startCommand) log.say(`Start command: ${shortened(commandText(startCommand))}`);
   if (readyCommand) log.say(`Ready command: ${shortened(commandText(readyCommand))}`);
-  const spawn = spawnOptionsOf(plan.dialect, { ...content.defaults, buildEnv: details.buildEnv ?? {} });
+  const spawn = { ...startedAs, env };
   const captured = await bake(host, content, { details, spawn, needsGrowing, lease, signal, onLine: log.output });
   log.say("Publishing");
   return { team, recipe, details, content: captured };

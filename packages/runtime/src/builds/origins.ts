@@ -110,9 +110,10 @@ async function fromTemplate(parts: OriginParts, reference: string): Promise<Star
   const { cpuCount = template.content.cpuCount, memoryMiB = template.content.memoryMiB } = request;
   const shape = { ...checkedShape(host, { cpuCount, memoryMiB }), diskMiB };
   const { startCommand, readyCommand, buildEnv, provisioned = isBuiltIn(template) } = template.details ?? {};
+  const startedAs = template.details?.startedAs ?? { user: defaults.user || "root", cwd: defaults.workingDir };
   return {
     content: { ...shape, image, defaults, env: {}, disk, sharedDiskLayers: disk.length, traces: [] },
-    details: { startCommand, readyCommand, buildEnv, provisioned },
+    details: { startCommand, readyCommand, startedAs, buildEnv, provisioned },
     needsGrowing: diskMiB > ownMiB,
     identity: template.id,
     isImage: false,

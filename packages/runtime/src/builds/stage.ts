@@ -100,7 +100,7 @@ export class StageRun implements AsyncDisposable {
       const work = perform({ dialect, settings, guest, signal, onLine: log.output, entriesOf }, action);
       const late = (): Error => new RuntimeError("BAD_REQUEST", `A step may take ${STEP_HOURS_MAX} hours.`);
       warnings = await within(STEP_HOURS_MAX * 3600_000, work, late, signal);
-      if (await this.#chain.add(inputs, await this.#workshop.seal(), warnings)) {
+      if (await this.#chain.add(inputs, await this.#workshop.seal(signal), warnings)) {
         await this.#workshop[Symbol.asyncDispose]();
         this.#workshop = undefined;
       }

@@ -10,6 +10,8 @@ import { canonicalName, DEFAULT_TAG, splitName, taggedName } from "../store/name
 import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
 import type { BuildInfo, BuildRecords } from "./records.ts";
 
+const RECENT_BUILDS = 100;
+
 interface Parts {
   readonly host: Host;
   readonly catalog: Catalog;
@@ -115,8 +117,10 @@ export class Tags {
     return [...ids].flatMap((id) => this.#parts.host.store.snapshots.get(id) ?? []);
   }
 
-  #isHeldByLater(name: string, { createdAt }: BuildInfo): boolean {
-    const buildId = this.#parts.catalog.known(name)?.details?.buildId;
-    return (this.#records.get(buildId ?? "")?.createdAt ?? 0) > createdAt;
+  #isHeldByLater(name: string, { template, createdAt }: BuildInfo): boolean {
+    const holder = this.#parts.catalog.known(name);
+    const isLater = (other: BuildInfo): boolean =>
+      other.createdAt > createdAt && other.snapshotId === holder?.id && other.tags.includes(splitName(name).tag);
+    return holder !== undefined && this.#records.of(template, RECENT_BUILDS).some(isLater);
   }
 }

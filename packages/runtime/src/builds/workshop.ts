@@ -72,10 +72,10 @@ export class Workshop implements AsyncDisposable {
   }
 
   /** Gives the layer of what was written since the last one. No process outlives its step, as none would a cached one. */
-  async seal(): Promise<string> {
+  async seal(signal: AbortSignal): Promise<string> {
     const batch = new Batch();
     batch.call(SYS_KILL, [-1, SIGKILL], { tolerate: "any" });
-    await this.guest.channel.run(batch);
+    await answered(this.guest.channel.run(batch), signal);
     await this.#machine.capture({ memory: false, wholeDisk: true }, (content) =>
       this.#host.store.blobs.pin(this.#lease.id, blobsOf(content)),
     );

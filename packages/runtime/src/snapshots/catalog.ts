@@ -74,8 +74,8 @@ export class Catalog {
       for (const { key } of await this.#store.repository.objects.list(keys.nameFolder(name)))
         await this.#importBinding(key);
     }
-    if (!this.known(name) && this.#store.shared && TEMPLATE_ID_PATTERN.test(splitName(name).template))
-      await this.refresh();
+    const { template } = splitName(name);
+    if (!this.known(name) && this.#store.shared && TEMPLATE_ID_PATTERN.test(template)) await this.refresh();
     return this.known(name);
   }
 

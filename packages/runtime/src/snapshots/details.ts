@@ -15,6 +15,8 @@ export const detailsSchema = z.object({
   buildId: z.string().optional(),
   startCommand: commandSchema.optional(),
   readyCommand: commandSchema.optional(),
+  /** Who those two ran as, and where. By default the template's user, in its directory. */
+  startedAs: z.object({ user: z.string(), cwd: z.string() }).optional(),
   /** Variables that its build and its start command had, and its sandboxes do not. */
   buildEnv: textMapSchema.optional(),
   /** Whether it has the user and the tools that E2B gives every template. */

@@ -12,7 +12,7 @@ import { busybox } from "./support/layers.ts";
 import { OUTSIDE, TestNetwork } from "./support/network.ts";
 import { python } from "./support/python.ts";
 import { output, run } from "./support/run.ts";
-import { TestServer } from "./support/server.ts";
+import type { TestServer } from "./support/server.ts";
 
 const SHAPE = { cpuCount: 1, memoryMB: 256 };
 const LOGIN = { username: "robot", password: randomBytes(12).toString("hex") };
@@ -233,11 +233,35 @@ test("E2B's command line builds from the default image offline, lists, publishes
   expect(await Template.exists("usual")).toBe(false);
 });
 
+test("deleting a template ends its build, and a bad step is refused before one starts", async () => {
+  const registered = await server.request("POST", "/v3/templates", { name: "doomed", ...SHAPE });
+  const { templateID, buildID } = (await registered.json()) as Record<string, string>;
+  const begin = (step: object) =>
+    server.request("POST", `/v2/templates/${templateID}/builds/${buildID}`, { fromTemplate: "base", steps: [step] });
+  expect(await (await begin({ type: "COPY", args: ["a", "b"] })).json()).toMatchObject({
+    code: 400,
+    message: expect.stringMatching(/^steps\.0/),
+  });
+  expect((await begin({ type: "RUN", args: ["sleep 1000"] })).status).toBe(202);
+  await eventually(async () => expect((await server.footprint()).vms).toBe(1));
+  expect((await server.request("DELETE", "/templates/doomed")).status).toBe(204);
+  await eventually(async () => expect(await server.footprint()).toEqual(IDLE));
+  expect((await server.request("GET", "/templates/doomed")).status).toBe(404);
+});
+
+test("a built-in template exists before it is made, and is listed once it is", async () => {
+  await server.varve("prepare", "base");
+  const stranger = await keyOf("strangers");
+  expect(await Template.exists("desktop", stranger)).toBe(true);
+  const listed = await fetch(`${server.url}/v2/templates`, { headers: { "x-api-key": stranger.apiKey } });
+  expect(await listed.json()).toMatchObject([{ names: ["base"], public: true, buildStatus: "ready" }]);
+});
+
 test("an upload needs its own signed address", async () => {
-  const { url } = await server.get("/templates/app/files/abc");
+  const { url } = await server.get("/templates/base/files/abc");
   const put = async (address: string) => (await fetch(address, { method: "PUT", body: "x" })).status;
   expect([await put(url.replace("/abc", "/abd")), await put(url.replace("=default", "=other"))]).toEqual([401, 401]);
-  expect([await put(url), (await server.get("/templates/app/files/abc")).present]).toEqual([204, true]);
+  expect([await put(url), (await server.get("/templates/base/files/abc")).present]).toEqual([204, true]);
 });
 
 test("varve build makes a template of a Dockerfile with stages and many steps", async () => {
@@ -289,5 +313,7 @@ HEALTHCHECK CMD test -f /started
   const again = await server.cli([...args, ...values, "--target", "maker"], { input: dockerfile });
   expect(again.stderr.match(/^CACHED$/gm)).toHaveLength(35);
   expect((await server.get("/snapshots/staged")).layers.disk).toBe(6);
-  expect(await server.varve("exec", await server.varve("start", "-d", "staged"), "busybox", "cat", "/out/who")).toBe("me");
+  expect(await server.varve("exec", await server.varve("start", "-d", "staged"), "busybox", "cat", "/out/who")).toBe(
+    "me",
+  );
 }, 240_000);

@@ -102,7 +102,11 @@ function readInstruction(
     const name = quotedName.replace(/['"\\]/g, "");
     const untabbed = (line: string): string => (dash ? line.replace(/^\t+/, "") : line);
     const last = lines.findIndex((line, index) => index >= end && untabbed(line) === name);
-    if (last < 0) throw errorAt({ place }, `The here-document never ends. It needs a line that has only ${name}.`);
+    if (last < 0)
+      throw errorAt(
+        { place },
+        `The here-document never ends. It needs a line of only ${name}, with no space around it.`,
+      );
     const body = lines.slice(end, last).map((line) => `${line}\n`);
     heredocs.push({
       marker,

@@ -119,7 +119,10 @@ async function finish(parts: MakeParts, plan: BuildPlan, recipe: string, ground:
   const { content, needsGrowing } = ground;
   const inherits = plan.startCommand === undefined && plan.readyCommand === undefined;
   const { startCommand, readyCommand } = inherits ? ground.details : plan;
-  const { env, ...current } = spawnOptionsOf(plan.dialect, { ...content.defaults, buildEnv: ground.details.buildEnv ?? {} });
+  const { env, ...current } = spawnOptionsOf(plan.dialect, {
+    ...content.defaults,
+    buildEnv: ground.details.buildEnv ?? {},
+  });
   // Inherited commands run as they did, whatever USER and WORKDIR have come since.
   const startedAs = (inherits && ground.details.startedAs) || current;
   const details: Details = { ...ground.details, startCommand, readyCommand, startedAs };

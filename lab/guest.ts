@@ -6,6 +6,7 @@ import { join } from "node:path";
 import type { Readable } from "node:stream";
 import { text } from "node:stream/consumers";
 import { setTimeout } from "node:timers/promises";
+import { lazyBootFiles } from "../packages/runtime/src/host/boot-files.ts";
 import { buildRoot, CACHE } from "./root.ts";
 
 const VIRTIOFSD_PLACES = ["/usr/libexec/virtiofsd", "/usr/lib/qemu/virtiofsd"];
@@ -80,6 +81,8 @@ export async function runInGuest(command: readonly string[], options: GuestOptio
   if (process.getuid?.() !== 0) throw labError("The lab needs root.");
   await using resources = new AsyncDisposableStack();
   const directory = resources.use(mkdtempDisposableSync(join(tmpdir(), "varve-lab-"))).path;
+  // A server in the guest needs these, and cannot write to the cache.
+  if (process.env.VARVE_FIRECRACKER) await lazyBootFiles({ directory: CACHE, report: console.error }, directory)();
   const root = join(directory, "root");
   const shared = buildRoot(root, command);
   const formatting = ["-q", "-t", "ext4", "-O", "^has_journal", join(directory, "scratch.img"), SCRATCH_SIZE];

@@ -8,4 +8,6 @@ for directory; do
   mkdir -p "$root$directory"
   mount --bind -o ro,nodev "$directory" "$root$directory"
 done
+# QEMU's own virtiofsd locks a file here that is named after the socket, so two labs would clash.
+mount --mkdir -t tmpfs tmpfs /run/virtiofsd
 exec "$virtiofsd" --socket-path="$socket" -o source="$root" -o cache=always -o log_level=err

@@ -54,6 +54,7 @@ test("a node that runs short pauses the idlest, which keeps its deadline and wak
   expect(await detail(idle)).toMatchObject({ state: "paused", endAt });
   expect((await detail(busy)).state).toBe("running");
   expect(await idle.isRunning()).toBe(true);
+  expect(await server.get("/varve/teams")).toMatchObject([{ running: { sandboxes: 2, memoryMB: 2048 } }]);
 
   await server.crashAndRestart();
   await busy.kill();

@@ -1,11 +1,14 @@
 import { pino } from "pino";
 import { afterEach, beforeEach, describe, expect, test, vi } from "vitest";
 import { Background } from "../src/async/background.ts";
+import { KeyedQueue } from "../src/async/keyed-queue.ts";
 import { Capacity } from "../src/density/capacity.ts";
+import { LaunchQueue } from "../src/density/launch-queue.ts";
 import { Pressure } from "../src/density/pressure.ts";
 import { cpuMsOf, privateBytesOf } from "../src/density/process-usage.ts";
 import { Journal } from "../src/lifecycle/journal.ts";
 import { Quotas } from "../src/lifecycle/quotas.ts";
+import { inTurn, type TurnParts } from "../src/lifecycle/turns.ts";
 
 const MIB = 2 ** 20;
 const logger = pino({ enabled: false });
@@ -44,10 +47,10 @@ describe("admission", () => {
   });
 
   test("measured memory refuses what the nominal sizes would allow", async () => {
-    const capacity = small({ overcommit: 100, admissionWaitMs: 20 });
-    const filled = Buffer.alloc(1000 * MIB, 1);
+    const capacity = small({ memoryLimitBytes: 100 * MIB, overcommit: 100, admissionWaitMs: 20 });
+    const filled = Buffer.alloc(64 * MIB, 1);
     (await capacity.admit(128)).occupy(process.pid);
-    await vi.waitFor(() => expect(capacity.availableBytes()).toBeLessThan(1024 * MIB - filled.length));
+    await vi.waitFor(() => expect(capacity.availableBytes()).toBeLessThan(100 * MIB - filled.length));
     await expect(capacity.admit(128)).rejects.toMatchObject({
       code: "NODE_FULL",
       message: expect.stringMatching(/MiB of its memory is available\. Try again/),
@@ -70,6 +73,29 @@ describe("admission", () => {
     await expect(waiting).rejects.toThrow("gone");
     expect(capacity.report().waiting).toBe(0);
   });
+});
+
+test("a launch that stalls holds up no shelved sandbox, and others for only a while", async () => {
+  const [patient, hasty] = [new LaunchQueue(1), new LaunchQueue(1, 10)];
+  using _stalled = await patient.turn(1000);
+  await expect(patient.turn(1)).rejects.toMatchObject({ code: "NODE_FULL" });
+  using _shelved = await patient.turn(1, { urgent: true });
+  await hasty.turn(1000);
+  await expect(hasty.turn(5000)).resolves.toBeDefined();
+});
+
+test("requests that were given up do not each wait for room to wake a shelved sandbox", async () => {
+  const gone = new AbortController();
+  const resume = vi.fn(async () => {
+    gone.abort(new Error("gone"));
+    throw new Error("full");
+  });
+  const parts = {
+    host: { background, store: { sandboxes: { get: () => ({ standing: { state: "paused" } }) } } },
+    transitions: { turns: new KeyedQueue(), residents: { isShelved: () => true }, resume },
+  } as unknown as TurnParts;
+  const request = () => inTurn(parts, "connect", "a", () => true, gone.signal).catch((error) => error.message);
+  expect(await Promise.all([request(), request(), request()])).toEqual(["full", "gone", "gone"]);
 });
 
 describe("pressure", () => {

@@ -3,7 +3,7 @@ import { z } from "zod";
 import { type Api, noContent } from "../control/api.ts";
 import { HttpError } from "../control/errors.ts";
 import { iso, time } from "../control/views.ts";
-import { DEFAULT_TEAM, teamFilter, teamName } from "./caller.ts";
+import { DEFAULT_TEAM, teamName } from "./caller.ts";
 import type { Keyring } from "./keyring.ts";
 import type { KeyRecord } from "./store.ts";
 
@@ -87,17 +87,16 @@ export function addTeamRoutes(api: Api, { store }: Keyring, { sandboxes }: Runti
     { schema: { summary: "List teams, with their quotas and use", response: { 200: z.array(teamSchema) } } },
     async ({ caller }) => {
       const keys = Map.groupBy(store.keys.values(), ({ team }) => team);
-      const running = Map.groupBy(sandboxes.list({ state: "running", team: teamFilter(caller) }), ({ team }) => team);
-      const others = caller.admin ? [...keys.keys(), ...store.quotas.keys(), ...running.keys()] : [];
+      const uses = sandboxes.teamUse();
+      const others = caller.admin ? [...keys.keys(), ...store.quotas.keys(), ...uses.keys()] : [];
       return [...new Set([caller.team, ...others])].sort().map((team) => {
         const { memoryMiB: memoryMB, ...quota } = store.quotas.get(team) ?? {};
-        const own = running.get(team) ?? [];
-        const total = (field: "cpuCount" | "memoryMiB"): number => own.reduce((sum, one) => sum + one[field], 0);
+        const use = uses.get(team) ?? { sandboxes: 0, cpuCount: 0, memoryMiB: 0 };
         return {
           team,
           keys: keys.get(team)?.length ?? 0,
           quota: { ...quota, memoryMB },
-          running: { sandboxes: own.length, cpuCount: total("cpuCount"), memoryMB: total("memoryMiB") },
+          running: { sandboxes: use.sandboxes, cpuCount: use.cpuCount, memoryMB: use.memoryMiB },
         };
       });
     },

@@ -22,6 +22,10 @@ export class Quotas {
   quotaOf: (team: string) => Quota | undefined = () => undefined;
   readonly #uses = new Map<string, Use>();
 
+  get uses(): ReadonlyMap<string, Required<Quota>> {
+    return this.#uses;
+  }
+
   /** Fails with `QUOTA_EXCEEDED`. */
   take(team: string, shape: Shape): Disposable {
     const [quota, use, wanted] = [this.quotaOf(team), this.#uses.get(team), { ...shape, sandboxes: 1 }];

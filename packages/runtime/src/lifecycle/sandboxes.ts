@@ -76,6 +76,11 @@ export class Sandboxes {
     this.#parts.transitions.quotas.quotaOf = quotaOf;
   }
 
+  /** By team, what counts against its quota: sandboxes that run, are starting or are shelved. */
+  teamUse(): ReadonlyMap<string, Required<Quota>> {
+    return this.#parts.transitions.quotas.uses;
+  }
+
   async create(request: CreateRequest): Promise<SandboxInfo> {
     return this.#described(await createFromSnapshot(this.#parts, request));
   }
@@ -93,16 +98,15 @@ export class Sandboxes {
   async enter(id: string, { signal }: { readonly signal?: AbortSignal } = {}): Promise<Guest> {
     const { transitions } = this.#parts;
     // Wrapped, so that a guest that is slow to answer does not hold the sandbox's turn.
-    const { guest } = await inTurn(this.#parts, "connect", id, async (record) => {
-      signal?.throwIfAborted();
+    const reach = async (record: SandboxRecord): Promise<{ guest: Promise<Guest> } | undefined> => {
       if (record.standing.state === "paused") {
         if (!record.settings.wakeOnTraffic) throw sandboxPaused(id);
         if (!(await transitions.resume(record, WAKE_TIMEOUT_MS, true))) return undefined;
       }
       transitions.residents.activity.touch(id);
       return { guest: transitions.residents.machineOf(id).guest() };
-    });
-    return guest;
+    };
+    return (await inTurn(this.#parts, "connect", id, reach, signal)).guest;
   }
 
   /** Resumes a paused sandbox, or gives a running one at least `timeoutMs` more. */

@@ -1,8 +1,8 @@
 import { availableParallelism } from "node:os";
-import pLimit from "p-limit";
 import { allOrFirstFailure, within } from "../async/settle.ts";
 import type { Content } from "../content.ts";
-import { type AdmitOptions, nodeFull } from "../density/capacity.ts";
+import type { AdmitOptions } from "../density/capacity.ts";
+import { LaunchQueue } from "../density/launch-queue.ts";
 import { messageOf } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import type { Host } from "../machine/host.ts";
@@ -32,8 +32,7 @@ interface Preparation {
 export class Starter {
   readonly #host: Host;
   readonly #extension: Extension | undefined;
-  /** A burst waits here, and not inside the deadline of each VM's first answer. */
-  readonly #launches = pLimit(LAUNCHES_PER_CORE * availableParallelism());
+  readonly #launches = new LaunchQueue(LAUNCHES_PER_CORE * availableParallelism());
 
   constructor(host: Host, extension: Extension | undefined) {
     this.#host = host;
@@ -45,7 +44,7 @@ export class Starter {
     const refuseAt = Date.now() + capacity.waitMs;
     await using undo = new AsyncDisposableStack();
     const place = undo.use(await capacity.admit(content.memoryMiB, options));
-    using _turn = await this.#launchTurn(refuseAt, options.signal);
+    using _turn = await this.#launches.turn(refuseAt - Date.now(), options);
     background.signal.throwIfAborted();
     const prepare = (link: NetworkLink, instanceId: string): Promise<string[]> =>
       this.#prepare(id, settings, { link, instanceId, fresh: !content.memory, undo });
@@ -101,18 +100,5 @@ export class Starter {
     });
     undo.defer(() => this.announceStop(sandboxId, instanceId));
     return [...(settings.bootArguments ?? []), ...(answer?.bootArguments ?? [])];
-  }
-
-  async #launchTurn(refuseAt: number, signal: AbortSignal | undefined): Promise<Disposable> {
-    const [begun, ended] = [Promise.withResolvers<void>(), Promise.withResolvers<void>()];
-    void this.#launches(() => {
-      begun.resolve();
-      return ended.promise;
-    });
-    using turn = new DisposableStack();
-    turn.defer(ended.resolve);
-    const late = (): Error => nodeFull(`${this.#launches.pendingCount} sandboxes are waiting to start`);
-    await within(Math.max(1, refuseAt - Date.now()), begun.promise, late, signal);
-    return turn.move();
   }
 }

@@ -201,10 +201,13 @@ export class Transitions {
       const shelved = this.residents.isShelved(id);
       await using undo = new AsyncDisposableStack();
       const share = shelved ? undefined : undo.use(this.quotas.take(settings.team, pause.content));
-      const start = (content: Content): Promise<Machine> =>
-        this.#starter.start(id, settings, content, { urgent: shelved });
+      const start = async (content: Content): Promise<Machine> => {
+        const started = await this.#starter.start(id, settings, content, { urgent: shelved });
+        // Here, since its volumes may yet fail.
+        undo.defer(() => this.#starter.announceStop(id, started.id));
+        return started;
+      };
       const machine = undo.use(await this.mounts.resume({ id, team: settings.team }, contentOf(pause), start));
-      undo.defer(() => this.#starter.announceStop(id, machine.id));
       const endsAt = Math.max(shelved ? sandbox.endsAt : 0, Date.now() + timeoutMs);
       database.transaction(() => {
         snapshots.withdraw(snapshots.get(pause.id) ?? pause);

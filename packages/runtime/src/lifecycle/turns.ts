@@ -20,13 +20,14 @@ export async function recordOf({ host, catalog }: TurnParts, id: string): Promis
 
 /**
  * Runs `work` in the sandbox's turn, if its state allows the operation. `work` gives `undefined` if another server had
- * taken the sandbox, which may have paused it again since.
+ * taken the sandbox, which may have paused it again since. Nothing is done if `signal` aborts before the turn comes.
  */
 export function inTurn<T>(
   parts: TurnParts,
   operation: Operation,
   id: string,
   work: (record: SandboxRecord) => Promise<T | undefined> | T,
+  signal?: AbortSignal,
 ): Promise<T> {
   const { host, transitions } = parts;
   const attempt = async (record: SandboxRecord | undefined): Promise<T | undefined> => {
@@ -39,6 +40,7 @@ export function inTurn<T>(
   };
   return transitions.turns.run(id, async () => {
     host.background.signal.throwIfAborted();
+    signal?.throwIfAborted();
     const result = await attempt(await recordOf(parts, id));
     if (result !== undefined) return result;
     const again = await recordOf(parts, id);

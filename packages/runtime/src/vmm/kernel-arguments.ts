@@ -4,6 +4,8 @@ export function kernelCommandLine(cpu: HostCpu, extra: readonly string[] = []): 
   const options = ["console=ttyS0", "quiet", "panic=-1", "reboot=t", "pci=off", "transparent_hugepage=never"];
   // Freezing the disk for a snapshot waits out three grace periods.
   options.push("rcupdate.rcu_expedited=1");
+  // With it on, Docker runs no container unless the image has AppArmor's tools.
+  options.push("apparmor=0");
   if (cpu.accelerator === "tcg") {
     // Timing one emulated clock against another fails on a busy host, and the boot then hangs.
     if (cpu.tscKHz) options.push(`tsc_early_khz=${cpu.tscKHz}`);

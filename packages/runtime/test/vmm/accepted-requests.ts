@@ -1,7 +1,7 @@
 // Firecracker 1.16.1 answered each of these with 204 in the lab's contract. Change one only with such a run.
 export const ACCEPTED: readonly string[] = [
   'PUT /machine-config {"vcpu_count":1,"mem_size_mib":256,"track_dirty_pages":true}',
-  'PUT /boot-source {"kernel_image_path":"kernel","initrd_path":"initramfs","boot_args":"console=ttyS0 quiet panic=-1 reboot=t pci=off transparent_hugepage=never rcupdate.rcu_expedited=1 VARVE_PORT=vsock"}',
+  'PUT /boot-source {"kernel_image_path":"kernel","initrd_path":"initramfs","boot_args":"console=ttyS0 quiet panic=-1 reboot=t pci=off transparent_hugepage=never rcupdate.rcu_expedited=1 apparmor=0 VARVE_PORT=vsock"}',
   'PUT /drives/root {"drive_id":"root","path_on_host":"root","is_root_device":false,"is_read_only":false,"cache_type":"Writeback"}',
   'PUT /drives/rack {"drive_id":"rack","path_on_host":"rack","is_root_device":false,"is_read_only":false,"cache_type":"Writeback"}',
   'PUT /network-interfaces/net {"iface_id":"net","host_dev_name":"tap0","guest_mac":"06:00:00:00:00:02"}',

@@ -91,7 +91,10 @@ export async function reachDaemon(directory: string): Promise<Socket> {
     for (const deadline = performance.now() + START_WAIT_MS; performance.now() < deadline; ) {
       const socket = await tryConnect(directory);
       if (socket) return socket;
-      if ((await launch(directory)) !== "listening") await setTimeout(HELD_RETRY_MS);
+      // A daemon that listens is worth a try, however long it took to start.
+      const started = (await launch(directory)) === "listening" ? await tryConnect(directory) : undefined;
+      if (started) return started;
+      await setTimeout(HELD_RETRY_MS);
     }
   } catch (error) {
     throw explain(error);

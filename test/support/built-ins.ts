@@ -1,4 +1,4 @@
-// Built-in templates take long to make, so each is made once, in a seed of its own. Set-up runs this file.
+// Built-in templates take long to make, so each is made once, in a seed of its own.
 import { open, readdir } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -31,5 +31,3 @@ export async function serverWith(name: string, args?: readonly string[]): Promis
   undo.move();
   return server;
 }
-
-if (import.meta.main) await withSeed("code-interpreter-v1", async () => {});

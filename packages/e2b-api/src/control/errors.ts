@@ -1,3 +1,4 @@
+import { GuestError, RuntimeError } from "@varve/runtime";
 import type { FastifyBaseLogger } from "fastify";
 import { ZodError, z } from "zod";
 
@@ -56,6 +57,12 @@ export class HttpError extends Error {
 
 export const retryHeaders = ({ error_code = "" }: ErrorBody): Record<string, string> => RETRY_HEADERS[error_code] ?? {};
 
+/** For `catch` on the routes where E2B looks among running sandboxes alone. SDKs tell such a one by its 404. */
+export function pausedAsNotFound(error: unknown): never {
+  const isPaused = error instanceof RuntimeError && error.code === "SANDBOX_PAUSED";
+  throw isPaused ? new HttpError(404, error.message, error.code) : error;
+}
+
 /** Logs what is the server's own fault, and shows the client nothing of a bug but that it was one. */
 export function errorBody(error: unknown, logger: FastifyBaseLogger): ErrorBody {
   if (error instanceof SuppressedError) return errorBody(error.suppressed, logger);
@@ -64,6 +71,10 @@ export function errorBody(error: unknown, logger: FastifyBaseLogger): ErrorBody 
   if (error instanceof ZodError) {
     const [{ path, message }] = error.issues;
     return { code: 400, message: `${path.join(".").slice(0, 200) || "The request"}: ${message}` };
+  }
+  if (error instanceof GuestError && !error.code.startsWith("GUEST_")) {
+    const message = `The image or the sandbox's own state is in the way: ${error.message}`;
+    return { code: 422, message, error_code: error.code };
   }
   if (error instanceof Error && "statusCode" in error && Number(error.statusCode) < 500) {
     return { code: Number(error.statusCode), message: error.message };

@@ -4,7 +4,7 @@ import { z } from "zod";
 import { ownSandbox, type SandboxRequest } from "../keys/sandboxes.ts";
 import { type Api, noContent, type RouteContext } from "./api.ts";
 import { networkUpdateSchema, policyOf } from "./create-requests.ts";
-import { errorBody, errorSchema } from "./errors.ts";
+import { errorBody, errorSchema, pausedAsNotFound } from "./errors.ts";
 import { extensionParams, sandboxParameter as params, retentionSeconds, seconds } from "./requests.ts";
 import { connection, connectionSchema, detail, detailSchema } from "./views.ts";
 
@@ -73,7 +73,7 @@ export function addSandboxRoutes(api: Api, { runtime: { sandboxes }, domain }: R
     `${SANDBOX}/timeout`,
     { schema: { summary: "Set the deadline, from now", params, body: z.object({ timeout: seconds }), response: done } },
     async (request, reply) => {
-      await sandboxes.setTimeout(await idOf(request), 1000 * request.body.timeout);
+      await sandboxes.setTimeout(await idOf(request), 1000 * request.body.timeout).catch(pausedAsNotFound);
       return reply.code(204).send();
     },
   );
@@ -84,7 +84,7 @@ export function addSandboxRoutes(api: Api, { runtime: { sandboxes }, domain }: R
     { schema: { summary: "Extend the deadline", params, body: refreshSchema, response: done } },
     async (request, reply) => {
       const timeoutMs = 1000 * (request.body.duration ?? TIMEOUT.older);
-      await sandboxes.setTimeout(await idOf(request), timeoutMs, { onlyExtend: true });
+      await sandboxes.setTimeout(await idOf(request), timeoutMs, { onlyExtend: true }).catch(pausedAsNotFound);
       return reply.code(204).send();
     },
   );

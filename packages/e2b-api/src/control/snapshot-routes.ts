@@ -3,6 +3,7 @@ import { teamFilter } from "../keys/caller.ts";
 import { claimName, meaningsOf, usableTemplate } from "../keys/names.ts";
 import { ownSandbox } from "../keys/sandboxes.ts";
 import type { Api, RouteContext } from "./api.ts";
+import { pausedAsNotFound } from "./errors.ts";
 import { pageFields, pageToken, reference, sandboxParameter } from "./requests.ts";
 import { snapshotSchema, snapshotView } from "./views.ts";
 
@@ -24,7 +25,7 @@ export function addSnapshotRoutes(api: Api, { runtime: { sandboxes, snapshots } 
         name: name ? claimName(snapshots, request.caller, team, name) : undefined,
         memory: memory ?? true,
       };
-      return reply.code(201).send(snapshotView(await sandboxes.snapshot(id, options)));
+      return reply.code(201).send(snapshotView(await sandboxes.snapshot(id, options).catch(pausedAsNotFound)));
     },
   );
 

@@ -79,8 +79,12 @@ export class FileKeyStore implements KeyStore {
     return this.#change(({ keys }) => (record ? keys.set(id, record) : keys.delete(id)));
   }
 
-  setQuota(team: string, quota: Quota | undefined): Promise<void> {
-    return this.#change(({ quotas }) => (quota ? quotas.set(team, quota) : quotas.delete(team)));
+  changeQuota(team: string, change: (before: Quota) => Quota): Promise<void> {
+    return this.#change(({ quotas }) => {
+      const quota = change(quotas.get(team) ?? {});
+      if (Object.values(quota).some((limit) => limit !== undefined)) quotas.set(team, quota);
+      else quotas.delete(team);
+    });
   }
 
   #change(edit: (contents: Contents) => void): Promise<void> {

@@ -114,15 +114,13 @@ export function addTeamRoutes(api: Api, { store }: Keyring, { sandboxes }: Runti
       },
     },
     async ({ params: { teamID }, body }, reply) => {
-      const before = store.quotas.get(teamID);
       const changed = (given: number | null | undefined, kept: number | undefined): number | undefined =>
         given === undefined ? kept : (given ?? undefined);
-      const quota = {
-        sandboxes: changed(body.sandboxes, before?.sandboxes),
-        cpuCount: changed(body.cpuCount, before?.cpuCount),
-        memoryMiB: changed(body.memoryMB, before?.memoryMiB),
-      };
-      await store.setQuota(teamID, Object.values(quota).some((limit) => limit !== undefined) ? quota : undefined);
+      await store.changeQuota(teamID, (before) => ({
+        sandboxes: changed(body.sandboxes, before.sandboxes),
+        cpuCount: changed(body.cpuCount, before.cpuCount),
+        memoryMiB: changed(body.memoryMB, before.memoryMiB),
+      }));
       return reply.code(204).send();
     },
   );

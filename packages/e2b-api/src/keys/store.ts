@@ -28,5 +28,6 @@ export interface KeyStore {
   readonly quotas: ReadonlyMap<string, Quota>;
   /** `undefined` deletes. */
   setKey(id: string, record: KeyRecord | undefined): Promise<void>;
-  setQuota(team: string, quota: Quota | undefined): Promise<void>;
+  /** `change` is given the quota as every earlier change has left it. */
+  changeQuota(team: string, change: (before: Quota) => Quota): Promise<void>;
 }

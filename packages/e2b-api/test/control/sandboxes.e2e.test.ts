@@ -4,7 +4,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { json } from "node:stream/consumers";
 import { writeOciLayout } from "@varve/oci-lazy";
-import { Sandbox, Secret } from "e2b";
+import { NotFoundError, Sandbox, Secret } from "e2b";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { eventually, sh } from "../../../../test/support/guests.ts";
 import { busybox, layer } from "../../../../test/support/layers.ts";
@@ -101,7 +101,8 @@ test("each state gives E2B's statuses, and the extension hears of each start and
   };
   const whileRunning = ["POST /timeout", "POST /refreshes", "PUT /network", "POST /pause"];
   expect(await statuses("POST /connect", "POST /resume", ...whileRunning)).toEqual([200, 409, 204, 204, 204, 204]);
-  expect(await statuses(...whileRunning, "POST /fork", "POST /snapshots")).toEqual(Array(6).fill(409));
+  expect(await statuses(...whileRunning, "POST /fork", "POST /snapshots")).toEqual([404, 404, 409, 409, 409, 404]);
+  await expect(Sandbox.setTimeout(id, 1000, server.sdk)).rejects.toThrow(NotFoundError);
   expect(await statuses("GET", "GET /logs", "GET /metrics")).toEqual([200, 200, 200]);
   expect((await send(`POST /sandboxes/${id}/resume`, { timeout: 600, autoPause: true })).status).toBe(201);
   expect((await made(send(`GET /sandboxes/${id}`))).lifecycle).toEqual({ onTimeout: "pause", autoResume: false });
@@ -222,6 +223,12 @@ test("a cold start has its shape, drives and kernel arguments", async () => {
   expect([stdout, stderr]).toEqual([expect.stringContaining("hook.says=hello"), expect.stringMatching(/Read-only/)]);
   expect(hooksOf(id)[0].hook).toBe("start-fresh");
   await made(send(`DELETE /sandboxes/${id}`));
+});
+
+test("a cold start of an image that lacks its own user is the caller's fault", async () => {
+  await writeOciLayout(join(directory, "userless"), { layers: [busybox()], config: { user: "ghost" } });
+  const { body } = await send("POST /sandboxes-cold", { image: `oci:${directory}/userless`, memoryMB: 256 });
+  expect(body).toMatchObject({ code: 422, message: expect.stringContaining("ghost") });
 });
 
 test("the node reports itself", async () => {

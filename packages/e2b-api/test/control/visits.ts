@@ -99,10 +99,10 @@ export function visitsTo(theirs: Belongings): Visit[] {
     [`POST ${S}/connect`, 404],
     [`POST /v2${S}/connect`, 404],
     [`POST ${S}/resume`, 404],
+    [`POST ${S}/snapshots`, 404],
     [`POST ${S}/pause`, 404],
     [`PUT ${S}/paused-retention`, 404, { pausedRetentionSeconds: null }],
     [`POST ${S}/fork`, 404],
-    [`POST ${S}/snapshots`, 404],
     [`DELETE ${S}`, 404],
 
     ["GET /volumes", "hidden"],

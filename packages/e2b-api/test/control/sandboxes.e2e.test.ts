@@ -225,12 +225,6 @@ test("a cold start has its shape, drives and kernel arguments", async () => {
   await made(send(`DELETE /sandboxes/${id}`));
 });
 
-test("a cold start of an image that lacks its own user is the caller's fault", async () => {
-  await writeOciLayout(join(directory, "userless"), { layers: [busybox()], config: { user: "ghost" } });
-  const { body } = await send("POST /sandboxes-cold", { image: `oci:${directory}/userless`, memoryMB: 256 });
-  expect(body).toMatchObject({ code: 422, message: expect.stringContaining("ghost") });
-});
-
 test("the node reports itself", async () => {
   const [node] = await made(send("GET /nodes"));
   const { cpuCount, memoryMB } = await sandbox.getInfo();

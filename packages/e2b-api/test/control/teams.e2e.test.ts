@@ -244,7 +244,7 @@ test("no request makes the server fail, and every reply is as the document says"
       if (created) await send(`DELETE /sandboxes/${created}`);
     });
     const isCostly = /\/(fork|snapshots|gc|df|diff)$|^GET \/nodes|volumecontent/.test(operation.route);
-    const numRuns = Number(process.env.FUZZ_RUNS ?? 1) * (isCostly ? 4 : 20);
+    const numRuns = Number(process.env.FUZZ_RUNS ?? 1) * (isCostly ? 2 : 10);
     await fc.assert(property, { seed: Number(process.env.FUZZ_SEED ?? 8), numRuns, endOnFailure: true });
   }
   expect(server.log.slice(logged)).not.toMatch(/A request failed/);

@@ -1,0 +1,13 @@
+import { GuestError } from "@varve/runtime";
+import { pino } from "pino";
+import { expect, test } from "vitest";
+import { errorBody } from "../../src/control/errors.ts";
+
+test.each([
+  ["UNKNOWN_USER", 422],
+  ["EROFS", 422],
+  ["GUEST_CLOSED", 500],
+] as const)("a guest's %s gives %d", (code, status) => {
+  const body = errorBody(new GuestError(code, "the cause"), pino({ enabled: false }));
+  expect(body).toEqual({ code: status, error_code: code, message: expect.stringContaining("the cause") });
+});

@@ -35,6 +35,7 @@ test("an agent clicks, types, and sees the result", { timeout: 900_000 }, async 
   await desktop.leftClick(WIDTH / 2, HEIGHT / 2);
   await eventually(async () => expect(await desktop.getCurrentWindowId()).toBe(terminal));
 
+  expect(await sh(desktop, "xset q")).toMatch(/auto repeat: +off/);
   await desktop.write('echo "Typed into $(hostname)" | tee typed.txt');
   await desktop.press("enter");
   await eventually(async () => expect(await desktop.files.read("typed.txt")).toBe(`Typed into ${desktop.sandboxId}\n`));

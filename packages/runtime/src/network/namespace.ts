@@ -7,6 +7,7 @@ import { toNumber } from "./ranges.ts";
 import { Routing } from "./routing.ts";
 
 const NSFS_MAGIC = 0x6e736673;
+const ARP_FROM_OWN_SUBNET_ONLY = 2;
 
 /** Makes a namespace that holds the guest's gateway on a tap, and leads nowhere. */
 export async function createGuestNamespace(path: string): Promise<NetworkNamespace> {
@@ -16,6 +17,8 @@ export async function createGuestNamespace(path: string): Promise<NetworkNamespa
   // Only a router says at once that a destination is out of reach. Otherwise the guest waits for a timeout.
   await namespace.configure("ipv4/ip_forward", 1);
   await namespace.configure("ipv4/icmp_ratemask", 0);
+  // Each sender that is answered takes an entry of the table of neighbours, which all namespaces share with the host.
+  await namespace.configure("ipv4/conf/all/arp_ignore", ARP_FROM_OWN_SUBNET_ONLY);
   await namespace.addTap(TAP_NAME);
   await using routing = new Routing(namespace);
   await routing.raise(

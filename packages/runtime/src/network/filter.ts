@@ -40,7 +40,7 @@ const content = (hostAddress: number): string => `
     ${Array.from({ length: FLOW_LISTS }, (_, list) => countingIn(list)).join("\n    ")}
   }
   chain pass {
-    ct state new jump admit
+    ct status & confirmed == 0 jump admit comment "Only the first packet. A flow stays new until it is answered"
     accept
   }
   chain forward {

@@ -5,20 +5,22 @@ import { mkdtempDisposable, readdir, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { buffer } from "node:stream/consumers";
+import type { NetworkNamespace } from "@varve/native";
 import packets from "dns-packet";
 import { pino } from "pino";
 import { afterEach, beforeEach, expect, test } from "vitest";
-import { GATEWAY_ADDRESS } from "../packages/runtime/src/network/addresses.ts";
+import { GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS } from "../packages/runtime/src/network/addresses.ts";
 import { DnsListener } from "../packages/runtime/src/network/dns/listener.ts";
 import { encodeReply, framed } from "../packages/runtime/src/network/dns/messages.ts";
 import { Filter, loadFilter } from "../packages/runtime/src/network/filter.ts";
 import { createGuestNamespace } from "../packages/runtime/src/network/namespace.ts";
 import { Network } from "../packages/runtime/src/network/network.ts";
 import { RESOLVED_MAX } from "../packages/runtime/src/network/policy.ts";
-import { toNumber } from "../packages/runtime/src/network/ranges.ts";
+import { rangesIn, toNumber } from "../packages/runtime/src/network/ranges.ts";
+import { GUEST_MAC, TAP_NAME } from "../packages/runtime/src/vmm/vmm.ts";
 import { eventually } from "./support/guests.ts";
 import { mountsUnder } from "./support/leftovers.ts";
-import { connectIn, entering, shell, TestNetwork } from "./support/network.ts";
+import { connectIn, entering, OUTSIDE, shell, TestNetwork } from "./support/network.ts";
 import { output } from "./support/run.ts";
 
 const MODULE = join(import.meta.dirname, "../packages/runtime/src/network/network.ts");
@@ -78,6 +80,44 @@ test("a full range refuses the next link, and takes a freed address back", async
   expect(printed).toMatch(/^NODE_FULL .*larger --network-range\.\n8 true$/);
 });
 
+test("the host forgets the flows of a link that is removed, and no others", async () => {
+  await using network = await TestNetwork.start();
+  const printed = await onHost(
+    network,
+    `const { execFileSync } = await import("node:child_process");
+    await using network = await open("a");
+    await using ended = await network.take("ended");
+    await using kept = await network.take("kept");
+    for (const [link, flows] of [[ended, 150], [kept, 3]]) {
+      const script = "for port in {1.." + flows + "}; do echo >/dev/udp/${OUTSIDE.public}/$((1000 + port)); done";
+      execFileSync("nsenter", ["--net=" + link.namespacePath, "bash", "-c", script]);
+    }
+    const count = () => execFileSync("cat", ["/proc/sys/net/netfilter/nf_conntrack_count"], { stdio: "inherit" });
+    count();
+    await ended[Symbol.asyncDispose]();
+    count();`,
+  );
+  expect(printed).toBe("153\n3");
+});
+
+test("forwarding that was turned off is reported once, and a new address of the host is found", async () => {
+  await using network = await TestNetwork.start();
+  const printed = await onHost(
+    network,
+    `const { HostNetwork } = await import(${JSON.stringify(join(MODULE, "../host-network.ts"))});
+    const { Perimeter } = await import(${JSON.stringify(join(MODULE, "../settings.ts"))});
+    const { execSync } = await import("node:child_process");
+    const [host, perimeter] = [new HostNetwork(${JSON.stringify(directory)}, logger), new Perimeter({})];
+    await host.setUp(perimeter);
+    await host.review(perimeter);
+    execSync("echo 0 >/proc/sys/net/ipv4/ip_forward; ip address add 203.0.113.2 dev eth0");
+    console.log((await host.addresses()).some(({ first }) => first === ${toNumber("203.0.113.2")}));
+    await host.review(perimeter);
+    await host.review(perimeter);`,
+  );
+  expect(printed).toMatch(/^true\n.*Run: sysctl net\.ipv4\.ip_forward=1$/);
+});
+
 test("a firewall that forwards nothing is named with the mend, and the host does not become a router", async () => {
   await using network = await TestNetwork.start();
   await shell(
@@ -117,6 +157,59 @@ async function guestNamespace() {
   await shell(namespace, "ip link set lo up");
   return namespace;
 }
+
+/** Runs Python that stands in for a guest: `send(ethertype, payload)` writes a frame to the namespace's tap. */
+function asGuest(namespace: NetworkNamespace, body: string): Promise<string> {
+  const script = `import fcntl, os, select, struct
+from socket import inet_aton as ip
+tap = os.open("/dev/net/tun", os.O_RDWR)
+TUNSETIFF, PLAIN_TAP = 0x400454CA, 0x1002
+fcntl.ioctl(tap, TUNSETIFF, struct.pack("16sH22x", b"${TAP_NAME}", PLAIN_TAP))
+gateway, own = (bytes.fromhex(mac.replace(":", "")) for mac in ("${GATEWAY_MAC}", "${GUEST_MAC}"))
+def send(ethertype, payload): os.write(tap, gateway + own + struct.pack("!H", ethertype) + payload)
+${body}`;
+  const [program, ...args] = entering(namespace);
+  return output(program, [...args, "python3", "-Sc", script]);
+}
+
+test("a guest's ARP requests add nothing to the table of neighbours, which the host shares", async () => {
+  const printed = await asGuest(
+    await guestNamespace(),
+    // A tap sends nothing for a moment after it is opened.
+    `while not select.select([tap], [], [], 0.02)[0]:
+    for sender in "${OUTSIDE.public}", "${OUTSIDE.private}", "${GUEST_ADDRESS}":
+        send(0x806, struct.pack("!HHBBH", 1, 0x800, 6, 4, 1) + own + ip(sender) + bytes(6) + ip("${GATEWAY_ADDRESS}"))
+os.system("ip neighbour")`,
+  );
+  expect(printed.trim()).toBe(`${GUEST_ADDRESS} dev ${TAP_NAME} lladdr ${GUEST_MAC} PERMANENT`);
+});
+
+test("flows are limited by their number, and not by the packets of one that gets no answer", async () => {
+  const namespace = await guestNamespace();
+  await loadFilter(namespace, toNumber("10.1.0.0"), true);
+  await using filter = new Filter(namespace);
+  filter.replace({ reachable: rangesIn([OUTSIDE.public]), resolvers: new Set(), resolved: new Set() });
+  // Both ends of the uplink are in the namespace, and the far one discards what it gets.
+  await shell(
+    namespace,
+    `ip link add veth0 type veth peer far; ip link set far up; ip link set veth0 up
+    ip route add ${OUTSIDE.public} dev veth0; ip neighbour add ${OUTSIDE.public} dev veth0 lladdr 06:00:00:00:00:09`,
+  );
+  const printed = await asGuest(
+    namespace,
+    `header = struct.pack("!HHIBBH", 0x4500, 28, 0, 64, 17, 0) + ip("${GUEST_ADDRESS}") + ip("${OUTSIDE.public}")
+header = header[:10] + struct.pack("!H", -sum(struct.unpack("!10H", header)) % 0xFFFF) + header[12:]
+def passed(): return int(next(line for line in open("/proc/net/dev") if "veth0:" in line).split()[10])
+for ports in [1] * 10000, range(2, 10002):
+    before = passed()
+    for port in ports: send(0x800, header + struct.pack("!4H", port, 9, 8, 0))
+    print(passed() - before)`,
+  );
+  const [ofOneFlow, ofNewFlows] = printed.split("\n").map(Number);
+  expect(ofOneFlow).toBe(10_000);
+  expect(ofNewFlows).toBeGreaterThanOrEqual(4999);
+  expect(ofNewFlows).toBeLessThanOrEqual(8192);
+});
 
 test("the largest policy fits in one transaction, and replaces the one before", async () => {
   const namespace = await guestNamespace();

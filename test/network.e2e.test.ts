@@ -1,6 +1,7 @@
 import { createSocket } from "node:dgram";
 import { readdir } from "node:fs/promises";
 import { createServer, type ServerResponse } from "node:http";
+import { createServer as createTcpServer } from "node:net";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { ALL_TRAFFIC, Sandbox, type SandboxOpts } from "e2b";
@@ -234,23 +235,35 @@ test("bandwidth is limited in each direction, also in a fork", async () => {
   const queues = await shell((await linkOf(server, child)).namespace, "tc qdisc");
   expect(queues).toMatch(/dev veth0 .* rate 800Kbit/);
   expect(queues).toMatch(/dev tap0 .* rate 1600Kbit/);
-  network.serve(
-    network.outside,
-    83,
-    createServer((_, response) => response.end("x".repeat(210_000))),
-  );
-  const startedAt = performance.now();
-  const download = `exec 3<>/dev/tcp/${OUTSIDE.public}/83; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; tail -n1 <&3 | wc -c`;
-  expect(await sh(child, download)).toBe("210000");
-  expect(performance.now() - startedAt).toBeGreaterThan(1000);
+  // The outside takes the times, so that starting the guest's programs counts for neither direction.
+  const times: number[] = [];
+  const peer = createTcpServer((socket) => {
+    times.push(performance.now());
+    socket.on("end", () => times.push(performance.now()));
+    socket.on("data", () => {
+      if (socket.bytesRead !== limits.egressBytesPerSecond) return;
+      times.push(performance.now());
+      socket.write(Buffer.alloc(limits.ingressBytesPerSecond));
+    });
+  });
+  network.serve(network.outside, 83, peer);
+  const exchange = `exec 3<>/dev/tcp/${OUTSIDE.public}/83
+    head -c ${limits.egressBytesPerSecond} /dev/zero >&3; head -c ${limits.ingressBytesPerSecond} <&3 | wc -c`;
+  expect(await sh(child, exchange)).toBe(`${limits.ingressBytesPerSecond}`);
+  await eventually(() => expect(times).toHaveLength(3));
+  expect(times[1] - times[0]).toBeGreaterThan(900);
+  expect(times[2] - times[1]).toBeGreaterThan(900);
 });
 
 test("links outlast a flushed firewall and a new range, and stopping leaves the host as it was", async () => {
   const sandbox = await create();
   const expected = { "outside.test": reached(OUTSIDE.public), [`${HOST.public}:${OTHER_PORT}`]: REFUSED };
+  // A route that would stop a start does not stop the repair.
+  await shell(network.host, "ip route add 10.213.255.0/24 dev eth0");
   await shell(network.host, "nft delete table $(nft list tables | grep -o 'inet varve.*')");
   await expectAnswers(sandbox, { [`${HOST.public}:${OTHER_PORT}`]: REFUSED });
   await eventually(async () => expect(await shell(network.host, "nft list tables")).toContain("varve"));
+  await shell(network.host, "ip route del 10.213.255.0/24");
   await expectAnswers(sandbox, expected);
 
   await server.signal("SIGKILL");

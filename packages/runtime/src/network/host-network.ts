@@ -48,6 +48,8 @@ export class HostNetwork {
   readonly #recordPath: string;
   readonly #logger: Logger;
   #lastReport = "";
+  #unrouted: readonly number[] = [];
+  #wasForwarding = true;
 
   constructor(directory: string, logger: Logger) {
     this.id = (createHash("sha256").update(directory).digest().readUInt32BE() >>> 1) | 1;
@@ -55,28 +57,46 @@ export class HostNetwork {
     this.#logger = logger;
   }
 
-  /** It may be repeated, also with another perimeter. Gives the host's own addresses, and other servers' ranges. */
-  async setUp(perimeter: Perimeter): Promise<Range[]> {
+  /** It may be repeated, also with another perimeter. */
+  async setUp(perimeter: Perimeter): Promise<void> {
     await using routing = new Routing(this.#namespace);
-    const unrouted = await this.#noteChanges(routing);
-    const routes = await this.#claim(routing, perimeter.range);
-    await this.#namespace.nftables(hostTable(this.id, perimeter, unrouted));
+    this.#unrouted = await this.#noteChanges(routing);
+    await this.#claim(routing, perimeter.range);
+    await this.#namespace.nftables(hostTable(this.id, perimeter, this.#unrouted));
     if (!(await this.#forwards())) {
       await this.#namespace.configure(FORWARDING, 1);
       this.#logger.info(
         "Turned on net.ipv4.ip_forward. The host still forwards nothing between its present interfaces.",
       );
     }
-    const cidr = toCidr(perimeter.range);
-    const handled = await this.passThroughIptables(cidr);
-    for (const warning of await findObstacles(cidr, handled)) this.#logger.warn(warning);
+    await this.#passOtherFirewalls(perimeter);
+  }
+
+  /** The host's own addresses, and other servers' ranges. */
+  async addresses(): Promise<Range[]> {
+    await using routing = new Routing(this.#namespace);
+    const routes = await routing.routes();
     return routes.filter(({ isLocal, claimant }) => isLocal || claimant !== undefined).map(({ range }) => range);
   }
 
-  /** A firewall that reloads may flush every table. */
-  async isIntact(): Promise<boolean> {
+  /**
+   * A firewall that reloads may flush every table, so this puts the server's back, whatever routes have come since.
+   * Forwarding may have been turned off on purpose, so that is only reported.
+   */
+  async review(perimeter: Perimeter): Promise<void> {
     const listing = this.#namespace.nftables(`list chain inet ${tableName(this.id)} input`);
-    return (await tolerating(["NFT_REFUSED"], listing))?.includes("drop") ?? false;
+    if (!(await tolerating(["NFT_REFUSED"], listing))?.includes("drop")) {
+      this.#logger.warn("Something has removed the server's nftables rules. Putting them back.");
+      await this.#namespace.nftables(hostTable(this.id, perimeter, this.#unrouted));
+      await this.#passOtherFirewalls(perimeter);
+    }
+    const forwards = await this.#forwards();
+    if (this.#wasForwarding && !forwards) {
+      this.#logger.warn(
+        "Something has turned off forwarding, which cuts guests off. Run: sysctl net.ipv4.ip_forward=1",
+      );
+    }
+    this.#wasForwarding = forwards;
   }
 
   /** It may be repeated, since such a firewall can come up at any time. It reports only what is news. */
@@ -113,6 +133,12 @@ export class HostNetwork {
     await rm(this.#recordPath);
   }
 
+  async #passOtherFirewalls({ range }: Perimeter): Promise<void> {
+    const cidr = toCidr(range);
+    const handled = await this.passThroughIptables(cidr);
+    for (const warning of await findObstacles(cidr, handled)) this.#logger.warn(warning);
+  }
+
   async #forwards(): Promise<boolean> {
     return (await ifExists(readFile(`/proc/sys/net/${FORWARDING}`, "utf8")))?.trim() === "1";
   }
@@ -130,17 +156,16 @@ export class HostNetwork {
     return unrouted;
   }
 
-  /** Gives the routes that are not this server's. */
-  async #claim(routing: Routing, range: Range): Promise<Route[]> {
+  async #claim(routing: Routing, range: Range): Promise<void> {
     await this.#refuseClash(routing, range);
     await routing.claim(range, this.id);
     // Of two servers that start at once, at least one sees the other now.
-    const { own, others } = await this.#refuseClash(routing, range);
+    const own = await this.#refuseClash(routing, range);
     for (const old of own) if (toCidr(old.range) !== toCidr(range)) await routing.unclaim(old.range, this.id);
-    return others;
   }
 
-  async #refuseClash(routing: Routing, range: Range): Promise<{ own: Route[]; others: Route[] }> {
+  /** Gives this server's claims. */
+  async #refuseClash(routing: Routing, range: Range): Promise<Route[]> {
     const interfaces = new Map((await routing.interfaces()).map((found) => [found.index, found]));
     const routes = await routing.routes();
     const others = routes.filter(
@@ -149,7 +174,7 @@ export class HostNetwork {
     const specific = others.filter((route) => prefixOf(route.range) >= CLASH_PREFIX_MIN);
     const clashes = specific.filter((route) => overlap(route.range, range));
     const clash = clashes.find(({ claimant }) => claimant !== undefined) ?? clashes.at(0);
-    if (!clash) return { own: routes.filter(({ claimant }) => claimant === this.id), others };
+    if (!clash) return routes.filter(({ claimant }) => claimant === this.id);
     const [theirs, device] = [toCidr(clash.range), interfaces.get(clash.device ?? 0)?.name];
     const taken = specific.map((route) => route.range);
     const mend = `Choose another with --network-range${suggestRange(range, taken)}.`;

@@ -40,6 +40,11 @@ export interface Slot {
   readonly uplink?: { readonly hostAddress: number; readonly gate: Gate };
 }
 
+interface RemovalHooks {
+  before(): Promise<void>;
+  after(): void;
+}
+
 /** One machine's network. It is closed until `apply`, and outlives the server until it is disposed of. */
 export class NetworkLink implements AsyncDisposable {
   /** Holds the machine's tap. */
@@ -48,12 +53,12 @@ export class NetworkLink implements AsyncDisposable {
   readonly address: string | undefined;
   readonly #slot: Slot;
   readonly #held = new AsyncDisposableStack();
-  readonly #onRemoved: () => void;
+  readonly #hooks: RemovalHooks | undefined;
   #removal: Promise<void> | undefined;
 
-  constructor(slot: Slot, onRemoved: () => void) {
+  constructor(slot: Slot, hooks?: RemovalHooks) {
     this.#slot = slot;
-    this.#onRemoved = onRemoved;
+    this.#hooks = hooks;
     this.namespacePath = slot.namespace.path;
     this.address = slot.uplink && toText(slot.uplink.hostAddress + 1);
     this.#held.use(slot.uplink?.gate);
@@ -93,8 +98,9 @@ export class NetworkLink implements AsyncDisposable {
   /** It may be repeated, also after a failure. */
   [Symbol.asyncDispose](): Promise<void> {
     this.#removal ??= this.release()
+      .then(this.#hooks?.before)
       .then(() => removeLink(this.#slot.namespace))
-      .then(this.#onRemoved, (error: unknown) => {
+      .then(this.#hooks?.after, (error: unknown) => {
         this.#removal = undefined;
         throw error;
       });

@@ -21,8 +21,8 @@ const SPARE_SLOTS = 8;
 /** Lets the create that took a slot answer first. */
 const REFILL_DELAY_MS = 50;
 const REVIEW_MS = 5000;
-/** Rarer, because it starts a program. */
-const IPTABLES_REVIEW_MS = 60_000;
+/** For what starts a program, or takes longer with every link. */
+const SLOW_REVIEW_MS = 60_000;
 
 export interface NetworkOptions extends NetworkSettings {
   /** Its own, in the data directory. */
@@ -107,29 +107,29 @@ export class Network implements AsyncDisposable {
   async #close(linksRemain: boolean): Promise<void> {
     await this.#background[Symbol.asyncDispose]();
     await Promise.all([...this.#links.values()].map((link) => link.release()));
-    await Promise.all(this.#spares.splice(0).map((slot) => new NetworkLink(slot, () => {})[Symbol.asyncDispose]()));
+    await Promise.all(this.#spares.splice(0).map((slot) => new NetworkLink(slot)[Symbol.asyncDispose]()));
     if (!linksRemain) await this.#host.tearDown();
   }
 
   async #start(): Promise<void> {
-    const setUp = async (): Promise<void> => {
-      const hostAddresses = await this.#host.setUp(this.#perimeter);
+    const findHostAddresses = async (): Promise<void> => {
+      const hostAddresses = await this.#host.addresses();
       this.#surroundings.permitted = this.#perimeter.permitted(hostAddresses);
       this.#surroundings.permittedForDns = this.#perimeter.permitted(hostAddresses, DNS_PORT);
     };
     const findNameServers = (): void => {
       this.#surroundings.nameServers = this.#chosenNameServers.length > 0 ? this.#chosenNameServers : hostNameServers();
     };
-    await setUp();
+    await this.#host.setUp(this.#perimeter);
+    await findHostAddresses();
     findNameServers();
     this.#background.every(REVIEW_MS, "review the host's network", async () => {
+      await this.#host.review(this.#perimeter);
       findNameServers();
-      if (await this.#host.isIntact()) return;
-      this.#surroundings.logger.warn("Something has removed the server's nftables rules. Putting them back.");
-      await setUp();
     });
+    this.#background.every(SLOW_REVIEW_MS, "list the host's addresses", findHostAddresses);
     const cidr = toCidr(this.#perimeter.range);
-    this.#background.every(IPTABLES_REVIEW_MS, "review iptables", () => this.#host.passThroughIptables(cidr));
+    this.#background.every(SLOW_REVIEW_MS, "review iptables", () => this.#host.passThroughIptables(cidr));
   }
 
   /** Removes spares, and whatever a kill or the host's restart has left half there. */
@@ -176,9 +176,17 @@ export class Network implements AsyncDisposable {
   }
 
   #own(machineId: string, slot: Slot): NetworkLink {
-    const link = new NetworkLink(slot, () => {
-      this.#links.delete(machineId);
-      this.#free(slot.uplink?.hostAddress);
+    const link = new NetworkLink(slot, {
+      before: async () => {
+        if (!slot.uplink) return;
+        await this.#uplinks?.forgetFlows(slot.uplink.hostAddress).catch((error: unknown) => {
+          this.#surroundings.logger.warn(`Could not clear an ended VM's flows from the host: ${messageOf(error)}`);
+        });
+      },
+      after: () => {
+        this.#links.delete(machineId);
+        this.#free(slot.uplink?.hostAddress);
+      },
     });
     this.#links.set(machineId, link);
     return link;

@@ -14,7 +14,7 @@ const RTM = {
   newNeighbour: 28,
   newQueue: 36,
 };
-const LINK = { mac: 1, name: 3, info: 18, group: 27, namespaceFd: 28 };
+const LINK = { mac: 1, name: 3, info: 18, counters: 23, group: 27, namespaceFd: 28 };
 const LINK_INFO = { kind: 1, data: 2, vethPeer: 1 };
 const ADDRESS = { peer: 1, local: 2 };
 const NEIGHBOUR = { address: 1, mac: 2, permanent: 0x80 };
@@ -38,6 +38,7 @@ export interface Interface {
   readonly index: number;
   readonly name: string;
   readonly group: number;
+  readonly hasReceived: boolean;
 }
 
 export interface Route {
@@ -71,7 +72,12 @@ function claimParts(range: Range, id: number): Buffer[] {
 function parseInterface(body: Buffer): Interface {
   const attributes = attributesOf(body.subarray(16));
   const name = attributes.get(LINK.name)?.subarray(0, -1).toString() ?? "";
-  return { index: body.readUInt32LE(4), name, group: attributes.get(LINK.group)?.readUInt32LE() ?? 0 };
+  return {
+    index: body.readUInt32LE(4),
+    name,
+    group: attributes.get(LINK.group)?.readUInt32LE() ?? 0,
+    hasReceived: attributes.get(LINK.counters)?.readBigUInt64LE() !== 0n,
+  };
 }
 
 function parseRoute(body: Buffer): Route {

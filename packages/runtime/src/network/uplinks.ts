@@ -2,6 +2,7 @@ import { open } from "node:fs/promises";
 import { NetworkNamespace } from "@varve/native";
 import { codeOf, RuntimeError } from "../errors.ts";
 import { loadFilter, UPLINK_NAME } from "./filter.ts";
+import { forgetFlowsFrom } from "./flows.ts";
 import { INTERFACE_PREFIX } from "./host-table.ts";
 import { tolerating } from "./netlink.ts";
 import { includes, type Range, toCidr } from "./ranges.ts";
@@ -70,11 +71,18 @@ export class Uplinks {
     return address;
   }
 
+  /** A VM that ends closes no connection, and the host would keep each in its table for five days. */
+  async forgetFlows(hostAddress: number): Promise<void> {
+    await using routing = new Routing(this.#host);
+    const found = await tolerating(["ENODEV"], routing.find(nameOf(hostAddress)));
+    if (found?.hasReceived !== false) await forgetFlowsFrom(this.#host, hostAddress + 1);
+  }
+
   free(hostAddress: number): void {
     this.#used.delete(hostAddress);
   }
 
-  /** Goes round the range, so that the host has long forgotten an address's flows when it comes up again. */
+  /** Goes round the range, so that an address stays unused for as long as it can. */
   #allocate(): number {
     if (this.isFull) {
       const message = `Every address of ${toCidr(this.#range)} is in use. Pause or kill sandboxes, or give the server a larger --network-range.`;

@@ -95,7 +95,7 @@ export class FirecrackerVm extends JailedVm implements Vm {
       this.#agent?.reconnect();
     }
     await using changes = await this.jail.openInside(CHANGES_FILE, MEMORY_BYTES_MAX);
-    const pages = pagesInFile(changes.fd, fstatSync(changes.fd).size);
+    const pages = await pagesInFile(changes.fd, fstatSync(changes.fd).size);
     const copyState = this.jail.copyOut(STATE_FILE, STATE_BYTES_MAX, statePath);
     const [touched] = await allOrFirstFailure([this.touchedMemory(), store(pages), copyState]);
     return touched.length > 0 ? touched : [...pages.written];

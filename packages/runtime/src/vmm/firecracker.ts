@@ -17,7 +17,7 @@ import {
   MEMORY_FILE,
 } from "./firecracker-requests.ts";
 import { CONSOLE_PIPE, FirecrackerVm } from "./firecracker-vm.ts";
-import type { HostCpu } from "./host-cpu.ts";
+import { guestFeatures, type HostCpu } from "./host-cpu.ts";
 import type { BootRequest, LoadRequest, Vm, Vmm, VmmIdentity, VmShape } from "./vmm.ts";
 
 const CPU_COUNT_MAX = 32;
@@ -43,7 +43,7 @@ export class Firecracker implements Vmm {
       accelerator: "kvm",
       hardware: FIRECRACKER_HARDWARE,
       cpuVendor: cpu.vendor,
-      cpuFeatures: [...cpu.flags],
+      cpuFeatures: guestFeatures(cpu),
     };
     const warning = isBuiltForGlibc(readFileSync(firecracker))
       ? ` ${firecracker} is built for glibc, and so has no seccomp filter. Use the official release.`

@@ -10,10 +10,11 @@ import { buffer, text } from "node:stream/consumers";
 import { gzipSync } from "node:zlib";
 import { pack } from "tar-stream";
 import { describe, expect, test } from "vitest";
+import { whyIncompatible } from "../../src/vmm/compatibility.ts";
 import { FirecrackerApi } from "../../src/vmm/firecracker-api.ts";
 import { ensureFirecracker, findFirecracker } from "../../src/vmm/firecracker-release.ts";
 import * as requests from "../../src/vmm/firecracker-requests.ts";
-import { inspectHostCpu } from "../../src/vmm/host-cpu.ts";
+import { guestFeatures, inspectHostCpu } from "../../src/vmm/host-cpu.ts";
 import { decide } from "../../src/vmm/open.ts";
 import { ACCEPTED } from "./accepted-requests.ts";
 import { LIMITS, SHAPE } from "./shape.ts";
@@ -93,6 +94,14 @@ describe("the choice", () => {
     expect(await outcome(options, cpuWith("fpu svm_lock"), env)).toBe("qemu tcg: the CPU has neither vmx nor svm");
     await expect(decide({ ...options, choice: "firecracker" }, cpuWith("fpu"), env)).rejects.toThrow(/needs KVM/);
   });
+});
+
+test("a snapshot needs the CPU's instructions, and not what the host's kernel or firmware has turned on", () => {
+  const vmm = { name: "firecracker", version: "1.16.1", accelerator: "kvm", hardware: 1, cpuVendor: "GenuineIntel" };
+  const on = (flags: string) => ({ ...vmm, cpuFeatures: guestFeatures(cpuWith(flags)) });
+  const saved = on("vmx avx2 smep ssbd pti invpcid_single hwp_epp cqm_llc tsc_known_freq");
+  expect(whyIncompatible(saved, on("vmx avx2 smep ssbd"))).toBeUndefined();
+  expect(whyIncompatible(saved, on("vmx pti"))).toBe("this host's CPU lacks avx2, smep, ssbd");
 });
 
 describe("the download", () => {

@@ -64,7 +64,7 @@ async function emptyNetwork(cleanup: AsyncDisposableStack): Promise<string> {
 
 /**
  * The VMM that saved the snapshot, with the product's devices, and no jail or anything else of Varve. `ownDefaults`
- * leaves it its huge pages, and QEMU its own size of translation cache.
+ * leaves it its huge pages, QEMU its own size of translation cache, and Firecracker without a log of dirty pages.
  */
 export async function startBareVm(
   snapshot: PlainSnapshot,

@@ -66,7 +66,8 @@ export async function bareQemu(setting: Setting): Promise<BareVmm> {
   };
 }
 
-export async function bareFirecracker({ directory, memoryPath, statePath }: Setting): Promise<BareVmm> {
+export async function bareFirecracker({ directory, memoryPath, statePath, ownDefaults }: Setting): Promise<BareVmm> {
+  const load = { ...requests.loadRequest, body: { ...requests.loadRequest.body, track_dirty_pages: !ownDefaults } };
   await symlink(memoryPath, join(directory, requests.MEMORY_FILE));
   await symlink(statePath, join(directory, requests.LOADED_STATE_FILE));
   const dial = async (name: string): Promise<Socket> => {
@@ -77,7 +78,7 @@ export async function bareFirecracker({ directory, memoryPath, statePath }: Sett
   const api = new FirecrackerApi(() => dial(requests.API_SOCKET));
   const connectAgent = async (signal: AbortSignal): Promise<Duplex> => {
     while (!(await dial(requests.API_SOCKET).catch(() => undefined))?.destroy()) await setTimeout(1, 0, { signal });
-    await api.send(requests.loadRequest);
+    await api.send(load);
     return new VsockStream(() => dial(requests.VSOCK_SOCKET));
   };
   const saveFully = async (): Promise<number> => {

@@ -12,12 +12,22 @@ const TEXT_BYTES = 64 << 10;
 /** One pass marks each page, and the next takes those that nothing has used since. */
 const PASS_US = 45_000_000;
 /** 32 KiB. The default of 2 MiB leaves behind every such block that has one page in use. */
-const REPORTING_ORDER = 3;
+const REPORTING_ORDER_MIN = 3;
+const REPORTING_ORDER_MAX = 10;
+/** Firecracker maps each reported block anew, and cannot allocate past `vm.max_map_count`, by default 65,530 mappings. */
+const REPORTING_BLOCKS_MAX = 60_000;
+const PAGE_BYTES = 4096;
 const UNLIMITED = 2 ** 32 - 1;
 const RAM_RANGES_MAX = 8;
 const PROCESSES_MAX = 4096;
 
 type Setting = readonly [path: string, value: string | number];
+
+/** Free memory is reported in blocks of two to this power pages. */
+export function reportingOrder(ramBytes: number): number {
+  const order = Math.ceil(Math.log2(ramBytes / PAGE_BYTES / REPORTING_BLOCKS_MAX));
+  return Math.min(Math.max(order, REPORTING_ORDER_MIN), REPORTING_ORDER_MAX);
+}
 
 /** DAMON's own sampling would wake an idle guest often, so every region matches, and filters judge each page. */
 function damonSettings(ram: readonly (readonly [number, number])[]): Setting[] {
@@ -86,7 +96,8 @@ export async function startReclaim(channel: Channel): Promise<void> {
   for (const pid of pids.match(/\d+/g)?.slice(0, PROCESSES_MAX) ?? []) {
     await write(channel, [[`${OWN_CGROUP}/cgroup.procs`, pid]]);
   }
-  await write(channel, [["/sys/module/page_reporting/parameters/page_reporting_order", REPORTING_ORDER]]);
+  const order = reportingOrder(ram.reduce((sum, [start, end]) => sum + end - start, 0));
+  await write(channel, [["/sys/module/page_reporting/parameters/page_reporting_order", order]]);
   // Compacting ahead of need wakes an idle guest twice a second, and each page that it moves stops being shared.
   await write(channel, [["/proc/sys/vm/compaction_proactiveness", 0]]);
   await write(channel, damonSettings(ram.slice(0, RAM_RANGES_MAX)));

@@ -110,6 +110,14 @@ USER last`;
   ]);
 });
 
+test("a here-document may have a space before its name, and a shift is none", async () => {
+  const text = "RUN cat << 'EOF' > a\nuser = $x\nEOF\nRUN --network=host echo $(( 1 << n ))\nRUN <<- EOF\n\tb\n\tEOF";
+  expect(await stepsOf(text)).toMatchObject(
+    ["cat << 'EOF' > a\nuser = $x\nEOF", "echo $(( 1 << n ))", "b\n"].map((it) => ({ command: ["/bin/sh", "-c", it] })),
+  );
+  expect(await copied("COPY << EOF /note\ntext\nEOF")).toEqual(["0/EOF"]);
+});
+
 test("only the stages that the target needs are built", async () => {
   const text = "FROM a AS One\nFROM unused\nFROM one AS two\nCOPY --from=tools /t /\nCOPY --from=0 /x /y\nFROM last";
   const { stages } = (await read(text, { target: "two" })).plan;

@@ -16,7 +16,7 @@ export interface CopyParts {
 export async function copySteps(instruction: Instruction, label: string, parts: CopyParts): Promise<BuildStep[]> {
   const { keyword, rest, heredocs } = instruction;
   const { from, chown, chmod } = Object.fromEntries(instruction.flags.map(([name, it]) => [name, parts.expand(it)]));
-  const words = jsonForm(rest) ?? rest.split(/\s+/);
+  const words = jsonForm(rest) ?? rest.replace(/\s+/g, " ").split(/(?<!<<-?) /);
   const destination = parts.expand(words.pop() ?? "");
   if (words.length === 0 || destination === "") throw new CliError(`${keyword} needs a source and a destination.`);
   if (chmod !== undefined && !/^0?[0-7]{1,4}$/.test(chmod))

@@ -7,7 +7,7 @@ export const DOCKERFILE_BYTES_MAX = 2 ** 20;
 const INSTRUCTIONS_MAX = 5000;
 const TAKES_FLAGS = ["FROM", "RUN", "COPY", "ADD", "HEALTHCHECK"];
 const TAKES_HEREDOCS = ["RUN", "COPY", "ADD"];
-const HEREDOC = /^\d*<<(-?)([^<]+)$/;
+const HEREDOC = /^\d*<<(?=(-?))\1\s*([^<\s][^<]*)$/;
 
 export interface Heredoc {
   /** As it stands in the instruction, such as `<<-"EOF"`. */
@@ -74,6 +74,14 @@ function logicalLine(lines: readonly string[], start: number, escapeCharacter: s
   return { text: text.trim(), end: lines.length };
 }
 
+/** Joins `<<` to the word after it if a later line is that word, which tells `cat << EOF` from `$((1 << n))`. */
+function markerWords(text: string, isEnded: (name: string) => boolean): string[] {
+  return splitWords(text, "\\").map((word, index, words) => {
+    const name = /^\d*<<-?$/.test(word) && /^(['"]?)([a-z_]\w*)\1$/i.exec(words[index + 1] ?? "")?.[2];
+    return name && isEnded(name) ? `${word} ${words[index + 1]}` : word;
+  });
+}
+
 function readInstruction(
   name: string,
   lines: readonly string[],
@@ -96,7 +104,8 @@ function readInstruction(
   }
 
   const heredocs: Heredoc[] = [];
-  for (const marker of TAKES_HEREDOCS.includes(keyword) && !jsonForm(text) ? splitWords(text, "\\") : []) {
+  const isEnded = (name: string): boolean => lines.some((line, index) => index >= end && line.trim() === name);
+  for (const marker of TAKES_HEREDOCS.includes(keyword) && !jsonForm(text) ? markerWords(text, isEnded) : []) {
     const [, dash, quotedName] = HEREDOC.exec(marker) ?? [];
     if (quotedName === undefined) continue;
     const name = quotedName.replace(/['"\\]/g, "");

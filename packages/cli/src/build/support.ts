@@ -25,7 +25,8 @@ export function checkSupported(instruction: Instruction): void {
     );
   for (const [name, value] of flags) {
     if (!FLAGS[keyword].includes(name)) refuse(`${keyword} --${name} is not supported.`);
-    if (name === "network" && value !== "default") refuse("RUN --network is not supported.");
+    if (name === "network" && value !== "default" && value !== "host")
+      refuse(`RUN --network=${value} is not supported.`);
     // A cache only saves time, so the command does the same without one.
     if (name === "mount" && !value.split(",").includes("type=cache"))
       refuse("RUN --mount is supported only with type=cache. Use COPY for files.");

@@ -4,7 +4,7 @@ import { type Api, noContent } from "../control/api.ts";
 import { HttpError } from "../control/errors.ts";
 import { reference } from "../control/requests.ts";
 import type { Caller } from "../keys/caller.ts";
-import { qualifyName, startingPoint, teamOfName, usableTemplate } from "../keys/names.ts";
+import { claimName, startingPoint, teamOfName, usableTemplate } from "../keys/names.ts";
 import { ownBuild, templateNamed, unlessNotFound } from "./lookup.ts";
 import { inspectionSchema, planOf, sdkPlanSchema, stagedPlanSchema } from "./plans.ts";
 import { aliasOf, LOG_LEVELS, listed, listedSchema, logEntry, logEntrySchema, statusSchema } from "./views.ts";
@@ -38,10 +38,7 @@ function register(
   const given = body.name ?? body.alias;
   if (!given) throw new HttpError(400, "name: a template needs one.");
   const team = teamOfName(caller, given);
-  const name = qualifyName(team, given);
-  if (!caller.admin && runtime.snapshots.isOffered(name.split(":")[0])) {
-    throw new HttpError(403, `name: every team uses "${name}", so only an admin key may replace it.`);
-  }
+  const name = claimName(runtime.snapshots, caller, team, given);
   const freeMiB = body.minFreeDiskMb ?? 0;
   const build = runtime.builds.register({
     team,

@@ -96,9 +96,13 @@ export class Templates {
    */
   async obtain(reference: string, { patient = false } = {}): Promise<SnapshotRecord> {
     const { catalog } = this.#parts;
-    const builtIn = this.#builtIns.get(canonicalName(reference) ?? "");
     const found = catalog.known(reference) ?? (await catalog.find(reference));
-    if (found && (!builtIn || !isBuiltIn(found) || this.#current.has(found.id))) return found;
+    if (found && (!isBuiltIn(found) || this.#current.has(found.id))) return found;
+    // The API checks access to what a name means, and then asks for that by its ID.
+    const builtIn = found
+      ? this.#builtIns.values().find(({ name }) => catalog.known(name)?.id === found.id)
+      : this.#builtIns.get(canonicalName(reference) ?? "");
+    if (!builtIn && found) return found;
     if (!builtIn) throw snapshotNotFound(reference);
     const making =
       this.#making.get(builtIn.name) ?? this.#ensure(builtIn).finally(() => this.#making.delete(builtIn.name));

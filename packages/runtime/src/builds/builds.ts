@@ -1,7 +1,6 @@
 import { randomUUID } from "node:crypto";
 import { availableParallelism } from "node:os";
 import type { ImageConfig } from "@varve/oci-lazy";
-import pLimit from "p-limit";
 import { messageOf, RuntimeError, storageFull } from "../errors.ts";
 import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
@@ -14,6 +13,7 @@ import { BuildLog, type BuildLogEntry } from "./log.ts";
 import { make } from "./make.ts";
 import { imageConfig } from "./origins.ts";
 import { type BuildPlan, checkPlan, type Origin } from "./plan.ts";
+import { TeamQueue } from "./queue.ts";
 import { type BuildInfo, BuildRecords } from "./records.ts";
 import { credentialsOf } from "./registry-login.ts";
 import { Tags } from "./tags.ts";
@@ -24,6 +24,7 @@ const TAGS_MAX = 100;
 const LISTED_BUILDS_MAX = 100;
 const TIDY_MS = 3600_000;
 const INTERRUPTED = "The server stopped during the build. Build again: the steps that had finished are cached.";
+const OVERTAKEN = "A build that was asked for later has the name already, so this one is not kept.";
 
 export interface BuildRequest extends Shape {
   readonly team: string;
@@ -55,8 +56,8 @@ export class Builds {
   readonly tags: Tags;
   readonly #parts: Parts;
   readonly #records: BuildRecords;
-  readonly #resolving = pLimit(CONCURRENT_RESOLVES);
-  readonly #booting = pLimit(Math.max(2, Math.floor(availableParallelism() / 2)));
+  readonly #resolving = new TeamQueue(CONCURRENT_RESOLVES);
+  readonly #booting = new TeamQueue(Math.max(2, Math.floor(availableParallelism() / 2)));
   /** By what is to be built. A job leaves once it has failed, or a later build would find its template. */
   readonly #joinable = new Map<string, Job>();
   readonly #running = new Map<string, { build: BuildInfo; job: Job }>();
@@ -194,7 +195,10 @@ export class Builds {
       outcome = { status: "error", failure: { message, step: log.step } };
     }
     job.close();
-    this.#records.update({ ...build, ...outcome, finishedAt: Date.now() }, log.entries);
+    const finishedAt = Date.now();
+    const isOvertaken = outcome.status === "ready" && outcome.snapshotId === undefined;
+    const ending = isOvertaken ? [{ at: finishedAt, level: "warn", message: OVERTAKEN, step: log.step } as const] : [];
+    this.#records.update({ ...build, ...outcome, finishedAt }, [...log.entries, ...ending]);
     await this.#parts.pools.trim();
   }
 

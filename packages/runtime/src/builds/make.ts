@@ -1,5 +1,4 @@
 // From a plan to a captured machine.
-import type { LimitFunction } from "p-limit";
 import { blobsOf } from "../content.ts";
 import type { Host } from "../machine/host.ts";
 import { whyNotRunnable } from "../machine/launch.ts";
@@ -11,6 +10,7 @@ import { BuildCache } from "./cache.ts";
 import { commandText } from "./commands.ts";
 import { type Ground, type OriginParts, resolveOrigin, type Start } from "./origins.ts";
 import type { BuildPlan, Stage } from "./plan.ts";
+import type { TeamQueue } from "./queue.ts";
 import { STEPS_VERSION, StageRun } from "./stage.ts";
 import { spawnOptionsOf } from "./steps.ts";
 
@@ -19,8 +19,8 @@ const LABEL_CHARACTERS_MAX = 200;
 export interface MakeParts extends OriginParts {
   readonly team: string;
   /** Finding out whether anything has changed takes its turn here, and never waits for a build that boots. */
-  readonly resolving: LimitFunction;
-  readonly booting: LimitFunction;
+  readonly resolving: TeamQueue;
+  readonly booting: TeamQueue;
 }
 
 function shortened(text: string): string {
@@ -33,8 +33,8 @@ function shortened(text: string): string {
 
 /** The lease pins what it gives. */
 export async function make(parts: MakeParts, plan: BuildPlan): Promise<Draft> {
-  const { host, log, signal, resolving, booting } = parts;
-  const starts = await resolving(async () => {
+  const { host, team, log, signal, resolving, booting } = parts;
+  const starts = await resolving.run(team, async () => {
     const all: (Start | undefined)[] = [];
     for (const { from } of plan.stages) {
       signal.throwIfAborted();
@@ -46,9 +46,9 @@ export async function make(parts: MakeParts, plan: BuildPlan): Promise<Draft> {
   const isForced = plan.force || plan.stages.some(({ steps }) => steps.some((step) => step.force));
   const current = isForced ? undefined : await findCurrent(parts, recipe);
   if (current) return current;
-  if (booting.activeCount >= booting.concurrency)
-    log.say(`Queued behind ${booting.activeCount + booting.pendingCount} other builds`);
-  return booting(async () => {
+  const ahead = booting.aheadOf(team);
+  if (ahead > 0) log.say(`Queued behind ${ahead} other builds`);
+  return booting.run(team, async () => {
     signal.throwIfAborted();
     const meanwhile = isForced ? undefined : await findCurrent(parts, recipe);
     return meanwhile ?? finish(parts, plan, recipe, await runStages(parts, plan, starts));

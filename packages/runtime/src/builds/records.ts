@@ -17,7 +17,7 @@ export interface BuildInfo extends Shape {
   readonly status: "waiting" | "building" | "ready" | "error";
   readonly createdAt: number;
   readonly finishedAt?: number;
-  /** What it made, or found to be current. */
+  /** What it made, or found to be current. A build that lost all its tags to later ones has none. */
   readonly snapshotId?: string;
   readonly failure?: { readonly message: string; readonly step?: string };
 }
@@ -37,6 +37,13 @@ export class BuildRecords {
   /** Newest first. */
   of(template: string, limit: number): BuildInfo[] {
     return this.#select("where template = ? order by created_at desc, rowid desc limit ?", template, limit);
+  }
+
+  /** Whether a build that was asked for after this one gave the tag to that snapshot. */
+  hasLater(id: string, tag: string, snapshotId: string): boolean {
+    const sql = `select 1 from builds as own join builds as later on later.template = own.template and later.rowid > own.rowid
+      where own.id = ? and later.body ->> 'snapshotId' = ? and ? in (select value from json_each(later.body, '$.tags'))`;
+    return this.#database.get(sql, id, snapshotId, tag) !== undefined;
   }
 
   templates(): string[] {

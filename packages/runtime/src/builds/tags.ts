@@ -10,8 +10,6 @@ import { canonicalName, DEFAULT_TAG, splitName, taggedName } from "../store/name
 import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
 import type { BuildInfo, BuildRecords } from "./records.ts";
 
-const RECENT_BUILDS = 100;
-
 interface Parts {
   readonly host: Host;
   readonly catalog: Catalog;
@@ -90,8 +88,8 @@ export class Tags {
     });
   }
 
-  /** Gives a finished build its tags, and gives the ID of its snapshot. */
-  adopt(build: BuildInfo, draft: Draft): Promise<string> {
+  /** Gives a finished build its tags, and gives the ID of its snapshot, unless later builds have them all. */
+  adopt(build: BuildInfo, draft: Draft): Promise<string | undefined> {
     const { catalog, templates } = this.#parts;
     return this.#turns.run(build.template, async () => {
       const names = build.tags.map((tag) => taggedName(build.template, tag));
@@ -102,10 +100,12 @@ export class Tags {
       const same = holders.find((holder) => holder.content.memory?.state === draft.content.memory?.state);
       // A slow build must not undo one that was asked for after it.
       const free = names.filter((name) => !this.#isHeldByLater(name, build));
-      if (free.length === 0 && !same) return catalog.known(names[0])?.id ?? "";
+      if (free.length === 0 && !same) return undefined;
       const details = { ...draft.details, buildId: build.id, public: holders.some((held) => held.details?.public) };
       const snapshot = same ?? (await templates.publish({ ...draft, details }));
       await templates.name(snapshot, free);
+      // Within the turn, since the next one goes by it.
+      this.#records.update({ ...build, snapshotId: snapshot.id });
       catalog.markUsed(snapshot);
       return snapshot.id;
     });
@@ -117,10 +117,8 @@ export class Tags {
     return [...ids].flatMap((id) => this.#parts.host.store.snapshots.get(id) ?? []);
   }
 
-  #isHeldByLater(name: string, { template, createdAt }: BuildInfo): boolean {
+  #isHeldByLater(name: string, build: BuildInfo): boolean {
     const holder = this.#parts.catalog.known(name);
-    const isLater = (other: BuildInfo): boolean =>
-      other.createdAt > createdAt && other.snapshotId === holder?.id && other.tags.includes(splitName(name).tag);
-    return holder !== undefined && this.#records.of(template, RECENT_BUILDS).some(isLater);
+    return holder !== undefined && this.#records.hasLater(build.id, splitName(name).tag, holder.id);
   }
 }

@@ -1,0 +1,56 @@
+import { mkdtempDisposable } from "node:fs/promises";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { expect, onTestFinished, test, vi } from "vitest";
+import { TeamQueue } from "../src/builds/queue.ts";
+import { type BuildInfo, BuildRecords } from "../src/builds/records.ts";
+import { Templates } from "../src/snapshots/templates.ts";
+import { Database } from "../src/store/database.ts";
+
+test("a team's many builds let another's through", async () => {
+  const queue = new TeamQueue(2);
+  const started: string[] = [];
+  const add = (team: string) => queue.run(team, async () => started.push(team));
+  const many = Array.from({ length: 10 }, () => add("many"));
+  expect([queue.aheadOf("many"), queue.aheadOf("one")]).toEqual([10, 2]);
+  await Promise.all([...many, add("one")]);
+  expect([started.indexOf("one"), queue.aheadOf("many")]).toEqual([2, 0]);
+});
+
+test("the later build keeps a tag, within one millisecond and behind many others", async () => {
+  await using directory = await mkdtempDisposable(join(tmpdir(), "varve-builds-"));
+  using database = new Database(join(directory.path, "records.sqlite"));
+  const records = new BuildRecords(database);
+  const add = (id: string, rest: Partial<BuildInfo> = {}) =>
+    records.insert({ id, team: "t", template: "app", tags: ["v1"], status: "building", createdAt: 1, ...rest });
+  add("before", { snapshotId: "old" });
+  add("slow");
+  add("quick", { snapshotId: "new" });
+  add("unrelated", { template: "other", snapshotId: "old" });
+  for (let count = 0; count < 150; count++) add(`more-${count}`);
+  expect(records.hasLater("slow", "v1", "new")).toBe(true);
+  expect(records.hasLater("slow", "v2", "new")).toBe(false);
+  expect(records.hasLater("slow", "v1", "old")).toBe(false);
+  expect(records.hasLater("quick", "v1", "new")).toBe(false);
+});
+
+test("an outdated built-in template is made again, once, by its name or its ID, and callers wait 45 s", async () => {
+  // Fake timers are not disposable.
+  const real = setTimeout;
+  const timer = vi.spyOn(globalThis, "setTimeout").mockImplementation((work, ms) => real(work, ms === 45_000 ? 1 : ms));
+  onTestFinished(() => timer.mockRestore());
+  const outdated = { id: "its-id", recipe: "built-in:app:1:boot", content: {} };
+  const known = (reference: string) => (["app", outdated.id].includes(reference) ? outdated : undefined);
+  const templates = new Templates({
+    host: { bootFiles: async () => ({ fingerprint: "boot" }), vmm: { identity: { name: "qemu" } } },
+    catalog: { known, find: async (reference: string) => known(reference) },
+  } as unknown as ConstructorParameters<typeof Templates>[0]);
+  const image = vi.fn(() => new Promise<string>(() => {}));
+  templates.register({ name: "app", version: 2, image });
+
+  for (const reference of [outdated.id, "app"]) {
+    const answer = templates.obtain(reference).catch((error) => error);
+    expect(await answer).toMatchObject({ code: "UNAVAILABLE", message: expect.stringContaining("is being built") });
+  }
+  expect(image).toHaveBeenCalledOnce();
+});

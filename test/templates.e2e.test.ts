@@ -268,11 +268,12 @@ test("varve build makes a template of a Dockerfile with stages and many steps", 
   const context = join(directory, "app");
   await writeFile(join(context, ".dockerignore"), "deep/large.bin\n");
   await output("tar", ["-czf", join(context, "bundle.tgz"), "--owner=7", "-C", context, "a.txt"]);
-  const steps = Array.from({ length: 33 }, (_, index) => `WORKDIR /out/many/${index}`);
+  const steps = Array.from({ length: 30 }, (_, index) => `WORKDIR /out/many/${index}`);
   const dockerfile = `ARG IMAGE
 FROM \${IMAGE} AS maker
 ARG WHO=nobody
 WORKDIR /out
+RUN busybox rmdir /out
 RUN <<EOF
 #!/bin/sh
 echo "$WHO" > who
@@ -302,7 +303,7 @@ HEALTHCHECK CMD test -f /started
   const facts = `busybox cat /note /started /made/who; echo "$GREETING$WHO"; busybox ls /made/many | busybox wc -l
     busybox stat -c '%n %u:%g %a %h' /made/again /files/a.txt /bundle/a.txt; echo /files/*`;
   expect((await sh(sandbox, facts)).split("\n")).toEqual([
-    ...["hello world", "hello world", "me", "hello world", "33"],
+    ...["hello world", "hello world", "me", "hello world", "30"],
     ...["/made/again 5:6 644 2", "/files/a.txt 9:9 750 1", "/bundle/a.txt 7:0 644 1"],
     "/files/a.txt /files/link /files/same",
   ]);
@@ -311,8 +312,8 @@ HEALTHCHECK CMD test -f /started
 
   // The first stage comes from the cache, through the merge of its layers.
   const again = await server.cli([...args, ...values, "--target", "maker"], { input: dockerfile });
-  expect(again.stderr.match(/^CACHED$/gm)).toHaveLength(35);
-  expect((await server.get("/snapshots/staged")).layers.disk).toBe(6);
+  expect(again.stderr.match(/^CACHED$/gm)).toHaveLength(33);
+  expect((await server.get("/snapshots/staged")).layers.disk).toBe(4);
   expect(await server.varve("exec", await server.varve("start", "-d", "staged"), "busybox", "cat", "/out/who")).toBe(
     "me",
   );

@@ -28,10 +28,11 @@ export const rows: Row[] = [
     async prepare(context) {
       const { server } = await Rig.start(context, { args: [] });
       const steps = context.small ? ["mkdir project && git init -q project"] : STEPS;
+      const shape = { cpuCount: 1, memoryMB: context.small ? 256 : 1024 };
       const build = (skipCache: boolean): Promise<number> => {
         const template = Template().fromTemplate("base");
         const built = [...steps, lastStep(randomUUID())].reduce((so, step) => so.runCmd(step), template);
-        return elapsedMs(() => Template.build(built, "project", { ...server.sdk, cpuCount: 1, skipCache }));
+        return elapsedMs(() => Template.build(built, "project", { ...server.sdk, ...shape, skipCache }));
       };
       // A rebuild needs a build before it, which also counts as the first round's baseline.
       const firsts = [await build(true)];

@@ -25,11 +25,13 @@ packages() {
 }
 if [ -z "$(missing)" ]; then :
 elif has apt-get; then
-  apt-get -qq -o Acquire::Retries=0 -o Acquire::http::Timeout=20 update &&
-    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $(packages iproute2 procps)
+  apt="apt-get -qq -o Acquire::Retries=0 -o Acquire::http::Timeout=20 -o Dpkg::Options::=--force-confold"
+  # One stale repository fails the update, and the others still serve.
+  $apt update
+  DEBIAN_FRONTEND=noninteractive $apt install --no-install-recommends $(packages iproute2 procps)
   apt-get clean
 elif has apk; then apk add --no-cache $(packages iproute2 procps)
-elif has dnf; then dnf -qy install $(packages iproute procps-ng)
+elif has dnf; then dnf -qy --setopt=strict=0 install $(packages iproute procps-ng)
 elif has microdnf; then microdnf -y install $(packages iproute procps-ng)
 elif has yum; then yum -qy install $(packages iproute procps-ng)
 elif has zypper; then zypper -qn install $(packages iproute2 procps)

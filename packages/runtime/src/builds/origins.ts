@@ -110,7 +110,8 @@ async function fromTemplate(parts: OriginParts, reference: string): Promise<Star
   const { cpuCount = template.content.cpuCount, memoryMiB = template.content.memoryMiB } = request;
   const shape = { ...checkedShape(host, { cpuCount, memoryMiB }), diskMiB };
   const { startCommand, readyCommand, buildEnv, provisioned = isBuiltIn(template) } = template.details ?? {};
-  const startedAs = template.details?.startedAs ?? { user: defaults.user || "root", cwd: defaults.workingDir };
+  const user = defaults.user || (provisioned ? "user" : "root");
+  const startedAs = template.details?.startedAs ?? { user, cwd: defaults.workingDir };
   return {
     content: { ...shape, image, defaults, env: {}, disk, sharedDiskLayers: disk.length, traces: [] },
     details: { startCommand, readyCommand, startedAs, buildEnv, provisioned },

@@ -36,6 +36,8 @@ export class StageRun implements AsyncDisposable {
   #settings: Settings;
   #forced: boolean;
   #workshop: Workshop | undefined;
+  /** The machine of the stage that was last copied from. Such steps come in runs, and a boot costs more than most. */
+  #source: { readonly stage: number; readonly workshop: Workshop } | undefined;
 
   constructor(parts: StageParts, ground: Ground, force: boolean) {
     this.#parts = parts;
@@ -68,7 +70,13 @@ export class StageRun implements AsyncDisposable {
 
   async [Symbol.asyncDispose](): Promise<void> {
     await using _chain = this.#chain;
-    await this.#workshop?.[Symbol.asyncDispose]();
+    await using _workshop = this.#workshop;
+    await this.#closeSource();
+  }
+
+  async #closeSource(): Promise<void> {
+    await using _workshop = this.#source?.workshop;
+    this.#source = undefined;
   }
 
   async #attempt(title: string, work: () => Promise<void>): Promise<void> {
@@ -113,10 +121,15 @@ export class StageRun implements AsyncDisposable {
     cleanup: AsyncDisposableStack,
   ): Promise<(step: CopyStep) => AsyncIterable<Entry>> {
     const { host, cache, earlier, lease, signal } = this.#parts;
+    // A command may take hours.
+    if (action.type === "run") await this.#closeSource();
     if (action.type !== "copy") return async function* () {};
     if ("stage" in action.from) {
-      const content: Content = { ...earlier[action.from.stage].content, ...SOURCE_SHAPE };
-      const { guest } = cleanup.use(await Workshop.open(host, content, { onlyToRead: true, lease, signal }));
+      const { stage } = action.from;
+      if (this.#source?.stage !== stage) await this.#closeSource();
+      const content: Content = { ...earlier[stage].content, ...SOURCE_SHAPE };
+      this.#source ??= { stage, workshop: await Workshop.open(host, content, { onlyToRead: true, lease, signal }) };
+      const { guest } = this.#source.workshop;
       return (step) => stageEntries(guest, step.sources);
     }
     const blob = await cache.findArchive(action.from.archive, lease, signal);

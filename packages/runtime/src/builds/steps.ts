@@ -115,6 +115,8 @@ async function run({ guest, dialect, settings, signal, onLine }: StepContext, st
     await guest.files.write(SCRIPT_PATH, [Buffer.from(step.script)], { owner: ROOT_OWNER });
     await guest.files.setMode(SCRIPT_PATH, 0o755);
   }
+  // As with Docker, an earlier step may have removed it.
+  if (cwd) await guest.files.makeDirectory(cwd, (await guest.user(step.user || user)).account);
   const command = step.script === undefined ? step.command : [SCRIPT_PATH];
   const options = { env: { ...step.arguments, ...env }, user: step.user || user, cwd, signal, onLine };
   const outcome = await runCommand(guest, command, options);

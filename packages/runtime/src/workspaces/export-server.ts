@@ -1,13 +1,15 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdirSync, writeFileSync } from "node:fs";
-import { connect, type Socket } from "node:net";
+import { Socket } from "node:net";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { pipeline } from "node:stream/promises";
 import { setTimeout } from "node:timers/promises";
+import { NetworkNamespace } from "@varve/native";
 import type { Logger } from "pino";
 import { messageOf, RuntimeError } from "../errors.ts";
+import { FLAG, message, Netlink, u32 } from "../network/netlink.ts";
 import { type Export, hasPendingUploads, rcloneCommand } from "./rclone.ts";
 
 export const EXPORT_FILE = "export.json";
@@ -17,9 +19,27 @@ const UPLOADS_MS = 10_000;
 const UPLOADS_POLL_MS = 200;
 const WARNING_INTERVAL_MS = 10_000;
 
+const LOOPBACK = { address: "127.0.0.1", index: 1 };
+const RTM_NEWLINK = 16;
+const IFF_UP = 1;
+
+/** A port on the loopback of a namespace. */
+interface Endpoint {
+  readonly namespace: NetworkNamespace;
+  readonly port: number;
+}
+
+/** Opens the way to a process that listens in a network namespace of its own. */
+async function namespaceOf({ pid }: ChildProcess): Promise<NetworkNamespace> {
+  const namespace = new NetworkNamespace(`/proc/${pid}/ns/net`);
+  await using netlink = new Netlink(namespace, "route");
+  await netlink.request("bring up a loopback", message(RTM_NEWLINK, FLAG.ack, u32(0, LOOPBACK.index, IFF_UP, IFF_UP)));
+  return namespace;
+}
+
 interface Running {
   readonly child: ChildProcess;
-  readonly port: Promise<number>;
+  readonly endpoint: Promise<Endpoint>;
   readonly closed: Promise<unknown>;
 }
 
@@ -44,19 +64,20 @@ export class ExportServer implements AsyncDisposable {
     return this.#running !== undefined;
   }
 
-  /** Gives its port on the host's loopback. */
-  async start(): Promise<number> {
+  async start(): Promise<Endpoint> {
     if (this.#stopped) throw new RuntimeError("SHUTTING_DOWN", "The server is shutting down.");
     this.#usedAt = Date.now();
     this.#running ??= this.#spawn();
-    return await this.#running.port;
+    return await this.#running.endpoint;
   }
 
   /** A guest whose connection fails makes another. */
   async serve(guest: Socket): Promise<void> {
     this.#connections++;
     try {
-      const server = connect({ host: "127.0.0.1", port: await this.start(), noDelay: true });
+      const { namespace, port } = await this.start();
+      const fd = namespace.connect(LOOPBACK.address, port);
+      const server = new Socket({ fd, readable: true, writable: true }).setNoDelay();
       await pipeline(guest, server, guest).catch(() => {});
       server.destroy();
     } catch (error) {
@@ -88,14 +109,14 @@ export class ExportServer implements AsyncDisposable {
   #spawn(): Running {
     mkdirSync(this.#folder, { recursive: true });
     writeFileSync(join(this.#folder, EXPORT_FILE), JSON.stringify({ version: EXPORT_VERSION, ...this.#export }));
-    const { argv, env } = rcloneCommand(this.#folder, this.#export);
+    const { argv, env, isolated } = rcloneCommand(this.#folder, this.#export);
     // In a session of its own, so that Ctrl-C at the server's terminal leaves it time to finish.
     const child = spawn(argv[0], argv.slice(1), { env, detached: true, stdio: ["ignore", "ignore", "pipe"] });
     const port = Promise.withResolvers<number>();
     let lastWords = "";
     createInterface({ input: child.stderr }).on("line", (line) => {
       lastWords = line.slice(0, 1000);
-      const announced = /NFS Server running at 127\.0\.0\.1:(\d+)/.exec(line);
+      const announced = /NFS Server running at \S+:(\d+)/.exec(line);
       if (announced) port.resolve(Number(announced[1]));
       else if (/ERROR : .*vfs cache/.test(line)) this.#warn(lastWords);
     });
@@ -107,7 +128,13 @@ export class ExportServer implements AsyncDisposable {
         this.#running = undefined;
         port.reject(new RuntimeError("UNAVAILABLE", `rclone could not serve the workspace: ${lastWords}`));
       });
-    return { child, port: port.promise, closed };
+    const endpoint = port.promise.then(async (port) => ({
+      port,
+      namespace: isolated ? await namespaceOf(child) : new NetworkNamespace(),
+    }));
+    // The next request starts another.
+    endpoint.catch(() => child.kill("SIGKILL"));
+    return { child, endpoint, closed };
   }
 
   #warn(problem: string): void {

@@ -17,10 +17,12 @@ export interface Export {
 export interface Command {
   readonly argv: readonly string[];
   readonly env: NodeJS.ProcessEnv;
+  /** It runs in a network namespace of its own, whose loopback is down. */
+  readonly isolated: boolean;
 }
 
 const SERVE = [
-  ["serve", "nfs", "--config", "", "--addr", "127.0.0.1:0"],
+  ["serve", "nfs", "--config", ""],
   // Handles that are kept on disk outlast the process, and so the guests' mounts do.
   ["--nfs-cache-type", "disk"],
   ["--vfs-cache-mode", "writes", "--vfs-write-back", "1s", "--vfs-cache-max-age", "1m", "--dir-cache-time", "1s"],
@@ -50,7 +52,10 @@ export function findRclone(): string {
   throw new RuntimeError("HOST_UNFIT", `Shared workspaces need rclone. ${mend}`);
 }
 
-/** rclone sees nothing but the directory, its cache and the system's libraries, follows no link there, and runs as the directory's owner. */
+/**
+ * rclone sees nothing but the directory, its cache and the system's libraries, follows no link there, and runs as the
+ * directory's owner. NFS has no password, so it gets a network that nobody else can reach.
+ */
 function directoryCommand(folder: string, directory: string, { subPath, readOnly }: Export, flags: string[]): Command {
   const { uid, gid } = statSync(directory);
   for (const name of ["workspace", "cache", "lib", "lib64"]) mkdirSync(join(folder, name), { recursive: true });
@@ -58,10 +63,11 @@ function directoryCommand(folder: string, directory: string, { subPath, readOnly
   chownSync(join(folder, "cache"), uid, gid);
   writeFileSync(join(folder, "rclone"), "");
   const options = `nosymfollow,nosuid,nodev,noexec${readOnly ? ",ro" : ""}`;
-  const unshare = ["unshare", "--mount", "--propagation", "slave", "--pid", "--kill-child"];
+  const unshare = ["unshare", "--mount", "--propagation", "slave", "--net", "--pid", "--kill-child"];
   const confine = ["sh", "-c", CONFINE, "sh", folder, findRclone(), directory, options, `${uid}:${gid}`];
-  const argv = [...unshare, ...confine, ...flags, "--cache-dir", "/cache", posix.join("/workspace", subPath)];
-  return { argv, env: { PATH: `${process.env.PATH}:/usr/sbin:/sbin`, HOME: "/", TMPDIR: "/cache" } };
+  const place = ["--addr", "0.0.0.0:0", "--cache-dir", "/cache", posix.join("/workspace", subPath)];
+  const env = { PATH: `${process.env.PATH}:/usr/sbin:/sbin`, HOME: "/", TMPDIR: "/cache" };
+  return { argv: [...unshare, ...confine, ...flags, ...place], env, isolated: true };
 }
 
 /** `folder` is the export's own. The process ends with this one. */
@@ -70,8 +76,8 @@ export function rcloneCommand(folder: string, served: Export): Command {
   const flags = readOnly ? [...SERVE, "--read-only"] : SERVE;
   const tied = ["setpriv", "--pdeathsig", "KILL", "--no-new-privs"];
   if ("directory" in location) {
-    const { argv, env } = directoryCommand(folder, location.directory, served, flags);
-    return { argv: [...tied, ...argv], env };
+    const command = directoryCommand(folder, location.directory, served, flags);
+    return { ...command, argv: [...tied, ...command.argv] };
   }
   const { bucket, prefix, endpoint, region } = location;
   const remote = {
@@ -84,6 +90,8 @@ export function rcloneCommand(folder: string, served: Export): Command {
   const settings = { ...remote, NO_CHECK_BUCKET: "true", DIRECTORY_MARKERS: "true" };
   const variables = Object.entries(settings).map(([name, value]) => [`RCLONE_CONFIG_WORKSPACE_${name}`, value]);
   const place = [
+    "--addr",
+    "127.0.0.1:0",
     "--cache-dir",
     join(folder, "cache"),
     "--use-server-modtime",
@@ -92,6 +100,7 @@ export function rcloneCommand(folder: string, served: Export): Command {
   return {
     argv: [...tied, findRclone(), ...flags, ...place],
     env: { ...process.env, ...Object.fromEntries(variables) },
+    isolated: false,
   };
 }
 

@@ -1,3 +1,4 @@
+import { globSync, readlinkSync } from "node:fs";
 import { chown, mkdir, mkdtempDisposable, readdir, readFile, stat, symlink, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -30,6 +31,7 @@ describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
       `files=${shared}`,
       `bucket=s3://${BUCKET}/inside?endpoint=${minio.endpoint}`,
       `acme/theirs=${outside}`,
+      `acme/files=${shared}`,
     ];
     server = resources.use(
       await TestServer.start({ args: workspaces.flatMap((one) => ["--workspace", one]), env: minio.env }),
@@ -65,6 +67,25 @@ describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
     expect(await mount(server, second, { name: "files", path: "/work", subPath: "part", readOnly: true })).toBe("ok");
     const writing = "sudo mount -o remount,rw /work; ls /work; touch /work/three 2>/dev/null || echo refused";
     expect(await sh(second, writing)).toBe("one\ntwo\nrefused");
+
+    const user = await first.commands.run("exec 3>/work/open; echo kept >&3; echo ready; read", {
+      background: true,
+      stdin: true,
+    });
+    await eventually(() => expect(user.stdout).toBe("ready\n"));
+    await expect(server.varve("volume", "unmount", first.sandboxId, "/work")).rejects.toThrow(/is in use/);
+    await server.varve("volume", "unmount", first.sandboxId, "/work", "--force");
+    await server.varve("volume", "mount", first.sandboxId, "files", "/work", "--read-only");
+    await eventually(async () => expect(await sh(first, "cat /work/open")).toBe("kept"));
+    await user.disconnect();
+  });
+
+  test("another team's snapshot comes with no workspace, not even one's own of that name", async () => {
+    const apiKey = await server.varve("key", "create", "acme");
+    const theirs = await Sandbox.create({ ...server.sdk, apiKey, volumeMounts: { "/work": "files" } });
+    const admins = await Sandbox.create((await theirs.createSnapshot()).snapshotId, server.sdk);
+    expect((await admins.getInfo()).volumeMounts).toEqual([]);
+    expect(await sh(admins, "ls -A /work")).toBe("");
   });
 
   test("no name or link leads out of a directory", async () => {
@@ -76,6 +97,18 @@ describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
       expect(await readdir(shared)).toEqual(expect.arrayContaining(["escaped", "own.rclonelink"])),
     );
     expect((await readdir(outside)).sort()).toEqual(["secret", "shared"]);
+
+    const networks = globSync("/proc/[0-9]*").flatMap((task) => {
+      try {
+        return readlinkSync(`${task}/root`).includes(`${server.directory}/workspaces/`)
+          ? readlinkSync(`${task}/ns/net`)
+          : [];
+      } catch {
+        return [];
+      }
+    });
+    expect(networks).not.toEqual([]);
+    expect(networks).not.toContain(readlinkSync("/proc/self/ns/net"));
   });
 
   test("an S3 prefix is a directory too, and nothing beside it is reached", async () => {

@@ -16,7 +16,12 @@ const mountSchema = z.object({
 export type Mount = z.infer<typeof mountSchema>;
 
 /** `port` is where the guest reaches it, and `served` names the server and the directory that its file handles are of. */
-const workspaceMountSchema = mountSchema.extend({ name: z.string(), port: z.int(), served: z.string() });
+const workspaceMountSchema = mountSchema.extend({
+  team: z.string(),
+  name: z.string(),
+  port: z.int(),
+  served: z.string(),
+});
 
 export type WorkspaceMount = z.infer<typeof workspaceMountSchema>;
 

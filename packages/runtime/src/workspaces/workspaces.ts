@@ -88,7 +88,7 @@ export class Workspaces implements AsyncDisposable {
     let port: number;
     do port = randomInt(PORTS.min, PORTS.max);
     while (others.some((other) => other.port === port));
-    const mounted = { name, ...mount, port, served: this.#markOf(served) };
+    const mounted = { team, name, ...mount, port, served: this.#markOf(served) };
     using undo = new DisposableStack();
     machine.setWorkspaces([...others, mounted]);
     undo.defer(() => this.#forget(machine, mount.path));
@@ -111,7 +111,10 @@ export class Workspaces implements AsyncDisposable {
     this.#forget(machine, path);
   }
 
-  /** For a machine that has just started from a capture with mounts. It loses those that its team may not have here. */
+  /**
+   * For a machine that has just started from a capture with mounts. It loses those that its team may not have here, and
+   * another team's: a snapshot must not help itself to the workspaces of whoever starts it.
+   */
   async reconnect(team: string, machine: Machine): Promise<void> {
     const mounts = machine.content.workspaces ?? [];
     const isBooted = !machine.content.memory;
@@ -120,8 +123,8 @@ export class Workspaces implements AsyncDisposable {
       if (isBooted) this.#forget(machine, path);
       else await this.#abandon(machine, path);
     }
-    for (const { name, path, subPath, readOnly } of broken.toSorted(byDepth)) {
-      if (this.has(team, name)) await this.mount(team, machine, name, { path, subPath, readOnly });
+    for (const { team: owner, name, path, subPath, readOnly } of broken.toSorted(byDepth)) {
+      if (owner === team && this.has(team, name)) await this.mount(team, machine, name, { path, subPath, readOnly });
       else this.#host.logger.warn(`A sandbox starts without the workspace ${name}, which its team does not have here.`);
     }
   }
@@ -162,7 +165,7 @@ export class Workspaces implements AsyncDisposable {
 
   #offerAgain(team: string, machine: Machine, mounted: WorkspaceMount): boolean {
     const served = this.#exportOf(team, mounted);
-    if (!served || this.#markOf(served) !== mounted.served) return false;
+    if (!served || mounted.team !== team || this.#markOf(served) !== mounted.served) return false;
     this.#offer(machine, mounted, served);
     return true;
   }

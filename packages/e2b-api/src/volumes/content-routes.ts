@@ -1,7 +1,7 @@
 // E2B's volume content API. A volume's token is the only credential.
 import { hash, timingSafeEqual } from "node:crypto";
 import type { VolumeEntry, VolumeFiles } from "@varve/runtime";
-import type { FastifyRequest } from "fastify";
+import type { FastifyReply, FastifyRequest } from "fastify";
 import { z } from "zod";
 import { type Api, addStreamingRoutes, noContent, type RouteContext, whenClientLeaves } from "../control/api.ts";
 import { HttpError } from "../control/errors.ts";
@@ -68,17 +68,18 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
 
   function withFiles<T>(
     { method, params, query }: { method: string; params: { volumeID: string }; query: { path: string } },
+    reply: FastifyReply,
     work: (files: VolumeFiles, path: string) => Promise<T>,
   ): Promise<T> {
     const writes = method !== "GET" && method !== "HEAD";
-    return volumes.withFiles({ id: params.volumeID, path: query.path, writes }, work);
+    return volumes.withFiles({ id: params.volumeID, path: query.path, writes, signal: whenClientLeaves(reply) }, work);
   }
 
   const onPath = { params, querystring: pathQuery };
   api.get(
     `${CONTENT}/path`,
     { ...guarded, schema: { ...onPath, summary: "Describe a path in a volume", response: { 200: statSchema } } },
-    async (request) => stat(await withFiles(request, (files, path) => files.stat(path))),
+    async (request, reply) => stat(await withFiles(request, reply, (files, path) => files.stat(path))),
   );
 
   api.patch(
@@ -92,14 +93,15 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
         response: { 200: statSchema },
       },
     },
-    async (request) => stat(await withFiles(request, (files, path) => files.setPermissions(path, request.body))),
+    async (request, reply) =>
+      stat(await withFiles(request, reply, (files, path) => files.setPermissions(path, request.body))),
   );
 
   api.delete(
     `${CONTENT}/path`,
     { ...guarded, schema: { ...onPath, summary: "Remove a path and all below it", response: { 204: noContent } } },
     async (request, reply) => {
-      await withFiles(request, (files, path) => files.remove(path));
+      await withFiles(request, reply, (files, path) => files.remove(path));
       return reply.code(204).send();
     },
   );
@@ -111,7 +113,8 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
       ...guarded,
       schema: { summary: "List a directory", params, querystring, response: { 200: z.array(statSchema) } },
     },
-    async (request) => (await withFiles(request, (files, path) => files.list(path, request.query.depth))).map(stat),
+    async (request, reply) =>
+      (await withFiles(request, reply, (files, path) => files.list(path, request.query.depth))).map(stat),
   );
 
   const creating = { params, querystring: createQuery, response: { 201: statSchema } };
@@ -119,7 +122,9 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
     `${CONTENT}/dir`,
     { ...guarded, schema: { ...creating, summary: "Make a directory" } },
     async (request, reply) =>
-      reply.code(201).send(stat(await withFiles(request, (files, path) => files.makeDirectory(path, request.query)))),
+      reply
+        .code(201)
+        .send(stat(await withFiles(request, reply, (files, path) => files.makeDirectory(path, request.query)))),
   );
 
   const bytes = z.string().meta({ format: "binary", description: "The file, as application/octet-stream" });
@@ -127,7 +132,7 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
     `${CONTENT}/file`,
     { ...guarded, schema: { ...onPath, summary: "Download a file", response: { 200: bytes } } },
     (request, reply) =>
-      withFiles(request, async (files, path) => {
+      withFiles(request, reply, async (files, path) => {
         const file = await files.read(path);
         const exchange = { request: request.raw, response: reply.raw, signal: whenClientLeaves(reply) };
         // Never a type that a browser would run: this origin is also the API's.
@@ -147,7 +152,9 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
       { ...guarded, schema: { ...creating, summary: "Upload a file" } },
       async (request, reply) => {
         using _rest = { [Symbol.dispose]: () => discardBody(request.raw) };
-        const entry = await withFiles(request, (files, path) => files.write(path, bodyOf(request.raw), request.query));
+        const entry = await withFiles(request, reply, (files, path) =>
+          files.write(path, bodyOf(request.raw), request.query),
+        );
         return reply.code(201).send(stat(entry));
       },
     );

@@ -1,3 +1,4 @@
+import { addAbortListener } from "node:events";
 import { posix } from "node:path";
 import { RuntimeError, type RuntimeErrorCode } from "../errors.ts";
 import { GuestError, type GuestErrorCode } from "../guest/errors.ts";
@@ -37,6 +38,8 @@ export interface ContentRequest {
   /** Above the volume's root there is nothing: `/../a` is `/a`. */
   readonly path: string;
   readonly writes: boolean;
+  /** Says that nobody waits for the answer any more. */
+  readonly signal?: AbortSignal;
 }
 
 /** Finds a guest for each request to a volume's content: the sandbox that writes the volume, or else a helper. */
@@ -54,12 +57,14 @@ export class VolumeContent {
   }
 
   async use<T>(request: ContentRequest, work: (files: VolumeFiles, path: string) => Promise<T>): Promise<T> {
-    const { id, path, writes } = request;
+    const { id, path, writes, signal } = request;
     if (Buffer.byteLength(path) >= PATH_MAX || path.includes("\0")) {
       throw new RuntimeError("BAD_REQUEST", `A path has fewer than ${PATH_MAX} bytes, and no NUL.`);
     }
     if (writes && !this.writerOf(id)) await this.#wakeWriter(id);
     using visit = await this.#ledger.whenFree([id], (isLastTry) => this.#visit(id, writes, isLastTry));
+    // A helper that a hostile file system has hung would otherwise keep its volume and its place for good.
+    using _leaving = signal && addAbortListener(signal, () => visit[Symbol.dispose]());
     try {
       await using files = await VolumeFiles.open((await visit.machine.guest()).channel, visit.drive);
       return await work(files, posix.resolve("/", path));

@@ -30,6 +30,8 @@ const STAT_TIMES = { accessed: 72, modified: 88, changed: 104 };
 const DIRECTORY = { uid: 1000, gid: 1000, mode: 0o755 };
 const FILE = { ...DIRECTORY, mode: 0o644 };
 const UNCHANGED = -1;
+/** Of a listing's paths and link targets, each of which a guest can make 4 KiB long. */
+const LISTING_TEXT_MAX = 64 << 20;
 
 export interface VolumeEntry extends Permissions {
   readonly name: string;
@@ -109,6 +111,7 @@ export class VolumeFiles implements AsyncDisposable {
   /** Parents first. It enters no link. */
   async list(path: string, depth: number): Promise<VolumeEntry[]> {
     const entries: VolumeEntry[] = [];
+    let textBytes = 0;
     const queue: { directory: Buffer; level: number }[] = [{ directory: Buffer.from(path), level: 1 }];
     for (const { directory, level } of queue) {
       const flags = O_PATH | O.DIRECTORY | (level > 1 ? O.NOFOLLOW : 0);
@@ -125,6 +128,8 @@ export class VolumeFiles implements AsyncDisposable {
         const read = planEntry(batch, opened.fd, name, child.toString());
         return (results) => {
           const entry = read(results);
+          textBytes += child.length + (entry?.target?.length ?? 0);
+          if (textBytes > LISTING_TEXT_MAX) throw tooManyEntries(path);
           if (entry) entries.push(entry);
           if (entry?.kind === "directory" && level < depth) queue.push({ directory: child, level: level + 1 });
         };

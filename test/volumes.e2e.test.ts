@@ -7,6 +7,7 @@ import { Sandbox, Volume } from "e2b";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
 import { eventually, forkOf, sh } from "./support/guests.ts";
 import { vmsOf } from "./support/leftovers.ts";
+import { python } from "./support/python.ts";
 import { seedRepository, TestServer } from "./support/server.ts";
 import { mount, unmount } from "./support/volumes.ts";
 
@@ -72,6 +73,10 @@ test("volumes are made, listed and deleted, and their files are managed with no 
   await expect(volume.readFile("/big")).rejects.toThrow(/not found/);
   await server.varve("volume", "create", "files", "--size", "1GiB");
   expect(JSON.parse(await server.varve("volume", "ls"))).toMatchObject([{ name: "files", sizeMB: 1024 }]);
+});
+
+test("Python's SDK manages a volume's files", async () => {
+  expect(await python([join(import.meta.dirname, "support/volume_check.py")], { env: server.env })).toBe("passed");
 });
 
 test("a sandbox and the content API share a volume, which no path leaves, and a kill loses nothing", async () => {

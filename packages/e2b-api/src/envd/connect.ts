@@ -15,10 +15,15 @@ import {
 import { Code, ConnectError } from "@connectrpc/connect";
 import { invalid } from "./call.ts";
 import { HttpError } from "./errors.ts";
+import { Process } from "./gen/process_pb.ts";
 import { bodyOf, headerOf } from "./http.ts";
 
-/** Room for 48 MiB of input in one message, as JSON carries it. */
-const MESSAGE_BYTES_MAX = 65 << 20;
+/** Decoded, a list of empty items takes fifty times its size, and one server holds every team's. */
+const MESSAGE_BYTES_MAX = 8 << 20;
+/** Room for 48 MiB of a command's input, as JSON carries it. These messages have no lists. */
+const INPUT_BYTES_MAX = 65 << 20;
+const INPUT_METHODS: readonly DescMethod[] = [Process.method.sendInput, Process.method.streamInput];
+const LARGE_JSON_VALUES_MAX = 10_000;
 const ENVELOPE = { bytes: 5, compressed: 1, end: 2 };
 const CONTENT_TYPE = /^application\/(connect\+)?(json|proto)(?: *;.*)?$/i;
 const STATUSES: Partial<Record<Code, number>> = {
@@ -59,9 +64,14 @@ export function timeoutOf(request: IncomingMessage): number | undefined {
   return Number(text);
 }
 
-function checkSize(bytes: number): void {
-  if (bytes <= MESSAGE_BYTES_MAX) return;
-  throw new ConnectError(`A message may have ${MESSAGE_BYTES_MAX >> 20} MiB.`, Code.ResourceExhausted);
+/** Counts without parsing, since even fields that nobody knows are built before they are dropped. */
+function checkIsFlat(json: Buffer): void {
+  let values = 0;
+  for (const mark of Buffer.from("[{,")) {
+    for (let at = json.indexOf(mark); at >= 0; at = json.indexOf(mark, at + 1)) {
+      if (++values > LARGE_JSON_VALUES_MAX) throw invalid("A message of this size may be large only in its input.");
+    }
+  }
 }
 
 /** Reads one call's requests, and writes its replies in the same format. */
@@ -71,6 +81,7 @@ export class Codec {
   readonly #method: DescMethod;
   readonly #isJson: boolean;
   readonly #isGzip: boolean;
+  readonly #bytesMax: number;
 
   constructor(request: IncomingMessage, method: DescMethod) {
     const prefix = method.methodKind === "unary" ? "" : "connect+";
@@ -78,7 +89,8 @@ export class Codec {
     if (!format || given.toLowerCase() !== prefix) {
       throw new HttpError(415, `Content-Type must be application/${prefix}json or application/${prefix}proto.`);
     }
-    const encoding = headerOf(request, prefix ? "connect-content-encoding" : "content-encoding") ?? "identity";
+    const encodingHeader = prefix ? "connect-content-encoding" : "content-encoding";
+    const encoding = headerOf(request, encodingHeader)?.toLowerCase() ?? "identity";
     if (encoding !== "identity" && encoding !== "gzip") {
       throw new HttpError(415, `The encoding must be gzip or absent, and is ${encoding}.`);
     }
@@ -87,13 +99,14 @@ export class Codec {
     this.#method = method;
     this.#isJson = format.toLowerCase() === "json";
     this.#isGzip = encoding === "gzip";
+    this.#bytesMax = INPUT_METHODS.includes(method) ? INPUT_BYTES_MAX : MESSAGE_BYTES_MAX;
   }
 
   /** For a method that takes one message. */
   async readOne(): Promise<Message> {
     const body = await this.#wholeBody();
     if (this.#method.methodKind === "unary") return this.#decode(body, this.#isGzip);
-    if (body.length >= ENVELOPE.bytes) checkSize(body.readUInt32BE(1));
+    if (body.length >= ENVELOPE.bytes) this.#checkSize(body.readUInt32BE(1));
     if (body.length < ENVELOPE.bytes || body.length !== ENVELOPE.bytes + body.readUInt32BE(1)) {
       throw invalid("The body must be one whole frame: a byte of flags, four of length, and the message.");
     }
@@ -108,7 +121,7 @@ export class Codec {
       bytes += chunk.length;
       while (bytes >= wanted) {
         const held = chunks.length === 1 ? chunks[0] : Buffer.concat(chunks);
-        checkSize(held.readUInt32BE(1));
+        this.#checkSize(held.readUInt32BE(1));
         const end = ENVELOPE.bytes + held.readUInt32BE(1);
         [chunks, wanted] = [[held], end];
         if (bytes < end) break;
@@ -130,12 +143,12 @@ export class Codec {
     const length = Number(request.headers["content-length"]);
     // Nearly every body has come with its headers.
     if (length > 0 && request.readableLength === length) return request.read();
-    if (length > 0) checkSize(length - ENVELOPE.bytes);
+    if (length > 0) this.#checkSize(length - ENVELOPE.bytes);
     const chunks: Buffer[] = [];
     let bytes = 0;
     for await (const chunk of bodyOf(request)) {
       bytes += chunk.length;
-      checkSize(bytes - ENVELOPE.bytes);
+      this.#checkSize(bytes - ENVELOPE.bytes);
       chunks.push(chunk);
     }
     return Buffer.concat(chunks);
@@ -149,7 +162,9 @@ export class Codec {
   }
 
   async #decode(body: Buffer, isCompressed: boolean): Promise<Message> {
-    const bytes = isCompressed ? await decompress(body) : body;
+    // Clients leave an empty message as it is, whatever encoding they name.
+    const bytes = isCompressed && body.length > 0 ? await this.#decompress(body) : body;
+    if (this.#isJson && bytes.length > MESSAGE_BYTES_MAX) checkIsFlat(bytes);
     const schema = this.#method.input;
     try {
       if (!this.#isJson) return fromBinary(schema, bytes, { readUnknownFields: false });
@@ -158,11 +173,17 @@ export class Codec {
       throw invalid(`The body is not a valid ${schema.name} message: ${(error as Error).message.slice(0, 500)}`);
     }
   }
-}
 
-function decompress(body: Buffer): Promise<Buffer> {
-  return promisify(gunzip)(body, { maxOutputLength: MESSAGE_BYTES_MAX }).catch((error) => {
-    if (error.code === "ERR_BUFFER_TOO_LARGE") checkSize(Infinity);
-    throw invalid("The message cannot be decompressed as gzip.");
-  });
+  #decompress(body: Buffer): Promise<Buffer> {
+    return promisify(gunzip)(body, { maxOutputLength: this.#bytesMax }).catch((error) => {
+      if (error.code === "ERR_BUFFER_TOO_LARGE") this.#checkSize(Infinity);
+      throw invalid("The message cannot be decompressed as gzip.");
+    });
+  }
+
+  #checkSize(bytes: number): void {
+    if (bytes <= this.#bytesMax) return;
+    const limit = `A message to ${this.#method.name} may have ${this.#bytesMax >> 20} MiB.`;
+    throw new ConnectError(limit, Code.ResourceExhausted);
+  }
 }

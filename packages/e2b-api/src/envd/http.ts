@@ -19,10 +19,22 @@ export function headerOf(request: IncomingMessage, name: string): string | undef
   return (Array.isArray(value) ? value[0] : value) || undefined;
 }
 
+/**
+ * Starts only work whose response will yet emit `close`, on which all clean-up hangs. It will not if its client left
+ * while the server was starting, or leaves while it is queued behind another on its connection.
+ */
+export function inItsTurn(response: ServerResponse, start: () => void): void {
+  if (response.destroyed) return;
+  if (response.socket) start();
+  else response.once("socket", () => queueMicrotask(() => inItsTurn(response, start)));
+}
+
 /** Yields the chunks that Node's parser made, uncopied. Leaving early keeps the connection, for saying why. */
 export async function* bodyOf(request: IncomingMessage, idleMs: number = IDLE_MS): AsyncGenerator<Buffer> {
   let isWaiting = true;
   using timer = Number.isFinite(idleMs) ? setTimeout(() => isWaiting && request.destroy(), idleMs) : undefined;
+  // A request that has been answered is not told when its connection closes, and must not keep the server from ending.
+  timer?.unref();
   try {
     const events = request.destroyed
       ? []

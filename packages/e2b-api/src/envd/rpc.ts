@@ -22,6 +22,14 @@ interface Handler {
   run(input: unknown, call: Call): unknown;
 }
 
+/** Stops waiting, but the work goes on. */
+function unlessAborted<Result>(work: Result | Promise<Result>, signal: AbortSignal): Promise<Result> {
+  return new Promise((resolve, reject) => {
+    signal.addEventListener("abort", () => reject(signal.reason));
+    Promise.resolve(work).then(resolve, reject);
+  });
+}
+
 export class Rpc {
   readonly #handlers = new Map<string, Handler>();
   readonly #logger: Logger;
@@ -55,8 +63,10 @@ export class Rpc {
         const late = (): void => over.abort(new ConnectError("The call timed out.", Code.DeadlineExceeded));
         deadline = setTimeout(late, timeoutMs);
       }
-      const input = kind === "client_streaming" ? codec.readEach() : await codec.readOne();
-      const output = await handler.run(input, { ...caller, request, timeoutMs, signal: over.signal });
+      const input = kind === "client_streaming" ? codec.readEach() : await unlessAborted(codec.readOne(), over.signal);
+      const work = handler.run(input, { ...caller, request, timeoutMs, signal: over.signal });
+      // A stream of replies must be read even if it comes late, for that is what frees its source.
+      const output = await (kind === "server_streaming" ? work : unlessAborted(work, over.signal));
       if (kind === "unary") {
         const body = codec.encode(output as object);
         response.writeHead(200, { "content-type": codec.contentType, "content-length": body.length }).end(body);

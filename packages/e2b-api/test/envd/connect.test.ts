@@ -1,5 +1,7 @@
 import type { IncomingMessage } from "node:http";
 import { Readable } from "node:stream";
+import { gzipSync } from "node:zlib";
+import type { DescMethod } from "@bufbuild/protobuf";
 import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { Codec, envelopeOf } from "../../src/envd/connect.ts";
@@ -27,4 +29,24 @@ test("frames are read alike however they are cut up, and a last one that is shor
 
 test("a frame that is too large is refused by its first bytes", async () => {
   await expect(read(Buffer.from([0, 255, 0, 0, 0]), [])).rejects.toThrow("may have 65 MiB");
+});
+
+function readGzip(method: DescMethod, format: string, body: Buffer): Promise<unknown> {
+  const headers = { "content-type": `application/${format}`, "content-encoding": "GZIP" };
+  return new Codec(Object.assign(Readable.from([body]), { headers }) as IncomingMessage, method).readOne();
+}
+
+test("an empty message is not decompressed", async () => {
+  expect(await readGzip(Process.method.list, "proto", Buffer.alloc(0))).toMatchObject({
+    $typeName: "process.Empty",
+  });
+});
+
+test("only a command's input may be large", async () => {
+  const { list, sendInput } = Process.method;
+  const input = gzipSync(JSON.stringify({ input: { stdin: "A".repeat(12 << 20) } }));
+  expect(await readGzip(sendInput, "json", input)).toHaveProperty("input.input.value.length", 9 << 20);
+  await expect(readGzip(list, "json", input)).rejects.toThrow("List may have 8 MiB");
+  const objects = gzipSync(`{"unknown":[${"{},".repeat(3 << 20)}{}]}`);
+  await expect(readGzip(sendInput, "json", objects)).rejects.toThrow("large only in its input");
 });

@@ -414,7 +414,19 @@ describe("bad input", () => {
   test("a message that unpacks to more than the limit is refused", async () => {
     const headers = { "content-type": "application/json", "content-encoding": "gzip" };
     expect((await envd(STAT, { headers, body: gzipSync('{"path":"/"}') })).status).toBe(200);
-    expect((await envd(STAT, { headers, body: gzipSync(Buffer.alloc(66 << 20)) })).status).toBe(429);
+    expect((await envd(STAT, { headers, body: gzipSync(Buffer.alloc(9 << 20)) })).status).toBe(429);
+  });
+
+  test.each([
+    [STAT, "application/json"],
+    ["/process.Process/StreamInput", "application/connect+json"],
+  ])("a call to %s ends at its deadline while its client is silent", async (path, type) => {
+    const headers = { ...subject.headers, "content-type": type, "connect-timeout-ms": 20 };
+    const request = httpRequest(server.url + path, { method: "POST", headers }).on("error", () => {});
+    request.flushHeaders();
+    const [reply] = await once(request, "response");
+    expect((await reply.toArray()).join("")).toContain("deadline_exceeded");
+    request.destroy();
   });
 
   test("a body that claims to be huge is refused before it is sent", async () => {

@@ -1,9 +1,9 @@
-import { once } from "node:events";
+import { on, once } from "node:events";
 import { createServer, type IncomingMessage, type ServerResponse } from "node:http";
 import { type AddressInfo, connect, type Socket } from "node:net";
 import { setTimeout } from "node:timers/promises";
 import { expect, onTestFinished, test } from "vitest";
-import { bodyOf, discardBody, drained } from "../../src/envd/http.ts";
+import { bodyOf, discardBody, drained, inItsTurn } from "../../src/envd/http.ts";
 
 const IDLE_MS = 50;
 
@@ -54,4 +54,22 @@ test("a client is not blamed for the time that the guest takes", async () => {
     await setTimeout(4 * IDLE_MS);
   }
   expect(body).toBe("abcd");
+});
+
+test("no work starts for a client that has left, nor before its turn on the connection", async () => {
+  await using server = createServer().listen(0, "127.0.0.1");
+  await once(server, "listening");
+  const requests = on(server, "request");
+  const client = connect((server.address() as AddressInfo).port, "127.0.0.1").resume();
+  client.write("GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(3));
+  const responses: ServerResponse[] = [];
+  while (responses.length < 3) responses.push((await requests.next()).value[1]);
+  const started: number[] = [];
+  for (const [index, response] of responses.entries()) inItsTurn(response, () => started.push(index));
+  expect(started).toEqual([0]);
+  await once(responses[0].end(), "close");
+  client.destroy();
+  await once(responses[1], "close");
+  inItsTurn(responses[1], () => started.push(-1));
+  expect(started).toEqual([0, 1]);
 });

@@ -22,6 +22,12 @@ export class HttpError extends Error {
 export const sandboxNotFound = (sandboxId: string, paused = false): HttpError =>
   new HttpError(502, paused ? PAUSED : NOT_FOUND, { sandboxId });
 
+/** AgentENV has statuses of its own for a sandbox that is gone or paused. */
+export function inAgentEnvTerms(error: HttpError): HttpError {
+  if (error.status !== 502 || !error.message.startsWith(NOT_FOUND)) return error;
+  return new HttpError(error.message === PAUSED ? 410 : 404, error.message, error.details);
+}
+
 type Outcome = readonly [code: Code, status: number];
 
 const INVALID: Outcome = [Code.InvalidArgument, 400];

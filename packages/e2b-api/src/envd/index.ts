@@ -6,9 +6,9 @@ import { openTunnel, refuseUpgrade } from "../proxy/upgrades.ts";
 import { requireAccessToken, requireTrafficToken, SignedUrl } from "./access.ts";
 import { Entrance } from "./entrance.ts";
 import { allowAnyOrigin, Envd } from "./envd.ts";
-import { HttpError, sandboxNotFound, toHttpError } from "./errors.ts";
-import { discardBody, type Exchange, errorBody, sendJson } from "./http.ts";
-import { isForSandbox, type Route, routeOf, splitUrl } from "./route.ts";
+import { HttpError, inAgentEnvTerms, sandboxNotFound, toHttpError } from "./errors.ts";
+import { discardBody, type Exchange, errorBody, inItsTurn, sendJson } from "./http.ts";
+import { isForSandbox, isFromAgentEnv, type Route, routeOf, splitUrl } from "./route.ts";
 import type { Logger, SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
 import { ENVD_PORT } from "./wire.ts";
 
@@ -62,10 +62,11 @@ export function createDataPlane(
     return sandbox;
   };
 
-  const explain = (error: unknown, sandboxId: string | undefined): HttpError => {
+  const explain = (request: IncomingMessage, error: unknown, sandboxId: string | undefined): HttpError => {
     const known = toHttpError(error, sandboxId);
-    if (!known) logger.error({ err: error, sandboxId }, "a request to a sandbox failed");
-    return known ?? new HttpError(500, "The server failed. Its log says why.");
+    if (known) return isFromAgentEnv(request) ? inAgentEnvTerms(known) : known;
+    logger.error({ err: error, sandboxId }, "a request to a sandbox failed");
+    return new HttpError(500, "The server failed. Its log says why.");
   };
 
   const serve = async (exchange: Exchange): Promise<void> => {
@@ -81,7 +82,7 @@ export function createDataPlane(
       await proxy.forward(exchange, { ...route, sandbox, guest: await entrance.enter(sandbox.id, response, signal) });
     } catch (error) {
       if (signal.aborted) return;
-      const refusal = explain(error, sandboxId);
+      const refusal = explain(request, error, sandboxId);
       if (response.headersSent) response.destroy();
       else sendJson(response, refusal.status, errorBody(refusal));
     } finally {
@@ -90,6 +91,7 @@ export function createDataPlane(
   };
 
   const upgrade = async (request: IncomingMessage, socket: Duplex, head: Buffer): Promise<void> => {
+    if (socket.destroyed) return;
     socket.on("error", () => socket.destroy());
     if (head.length > 0) socket.unshift(head);
     const signal = track(request, socket);
@@ -104,13 +106,14 @@ export function createDataPlane(
       if (route.port === ENVD_PORT) await openTunnel(request, socket, target);
       else await proxy.upgrade(request, socket, target, signal);
     } catch (error) {
-      if (!signal.aborted) refuseUpgrade(socket, explain(error, sandboxId));
+      if (!signal.aborted) refuseUpgrade(socket, explain(request, error, sandboxId));
     }
   };
 
   return {
     handles: (request) => isForSandbox(request, entrance),
-    handle: (request, response) => void serve({ request, response, signal: track(request, response) }),
+    handle: (request, response) =>
+      inItsTurn(response, () => void serve({ request, response, signal: track(request, response) })),
     upgrade: (request, socket, head) => void upgrade(request, socket, head),
     close() {
       envd[Symbol.dispose]();

@@ -3,7 +3,7 @@ import type { IncomingMessage } from "node:http";
 import type { Entrance } from "./entrance.ts";
 import { HttpError } from "./errors.ts";
 import { headerOf } from "./http.ts";
-import { ENVD_PORT, ID_HEADERS, PORT_HEADERS } from "./wire.ts";
+import { AGENTENV_ID_HEADER, ENVD_PORT, ID_HEADERS, PORT_HEADERS } from "./wire.ts";
 
 const SANDBOX_HOST = /^(\d{1,5})-([a-z0-9]+)\./;
 /** A shorter label that names no sandbox is more likely the server's own name. */
@@ -34,6 +34,11 @@ export function isForSandbox(request: IncomingMessage, sandboxes: Entrance): boo
     PROXY_PREFIX.test(url) ||
     FILES_PATH.test(url)
   );
+}
+
+/** E2B's SDKs count on E2B's replies even under `/proxy`, so only the header tells whose client this is. */
+export function isFromAgentEnv(request: IncomingMessage): boolean {
+  return ID_HEADERS.find((name) => headerOf(request, name)) === AGENTENV_ID_HEADER;
 }
 
 export function parsePort(text: string | undefined, what: string): number {

@@ -23,6 +23,9 @@ const headersOf = (target: Sandbox, port = 8000): Record<string, string> => ({
 const ask = (path: string, request: RawRequest = {}, target = sandbox): Promise<Reply> =>
   send(server, path, { ...request, headers: { ...headersOf(target), ...request.headers } });
 const seen = async (reply: Promise<Reply>) => JSON.parse((await reply).body);
+const statusForAgentEnv = async (id: string): Promise<number> =>
+  (await send(server, "/proxy/", { headers: { "x-agentenv-sandbox-id": id, "x-agentenv-target-port": "8000" } }))
+    .status;
 
 beforeAll(async () => {
   server = await TestServer.start();
@@ -109,6 +112,9 @@ test("maskRequestHost is the host that the guest sees, and a plain server on a p
     code: 502,
     message: expect.stringContaining("httpsPorts"),
   });
+  await masked.pause({ keepMemory: false });
+  expect(await statusForAgentEnv(masked.sandboxId)).toBe(410);
+  expect((await send(server, "/proxy/", { headers: routing(masked, 8000) })).status).toBe(502);
   await masked.kill();
 });
 
@@ -141,6 +147,7 @@ test("failures get E2B's replies", async () => {
   expect(await seen(send(server, "/", { headers: { host: `80-${unknown}.localhost` } }))).toEqual({
     ...{ code: 502, message: "The sandbox was not found", sandboxId: unknown },
   });
+  expect(await statusForAgentEnv(unknown)).toBe(404);
   for (const path of ["/garbage", "/silence"]) expect(await seen(ask(path))).toMatchObject({ code: 502, port: 8000 });
   await expect(ask("/cut")).rejects.toThrow(/aborted|hang up/);
 });

@@ -23,6 +23,7 @@ let id: string;
 
 const varve = (...args: string[]): Promise<string> => output(VARVE, args, { env, cwd: home });
 const attempt = (args: string[], input?: string): Promise<Outcome> => run(VARVE, args, { env, input, cwd: home });
+const client = (): Client => new Client({ url: new URL(url), key: server.apiKey, caFile: join(home, "tls.pem") });
 const refusal = (words: RegExp): Outcome => ({ status: 1, stdout: "", stderr: expect.stringMatching(words) });
 
 beforeAll(async () => {
@@ -95,7 +96,14 @@ test("a snapshot is named by the start of its ID, and a second pause is no error
   expect(JSON.parse(await varve("snap", "list", "--sandbox-id", id.slice(0, 4)))).toMatchObject([
     { snapshotID: snapshot },
   ]);
-  const copy = await varve("start", snapshot.slice(0, 6));
+  const network = "--no-internet --deny-out 192.0.2.0/24 --private --https-port 443,8443 --mask-request-host a.test";
+  const started = JSON.parse(await varve("start", snapshot.slice(0, 6), "--json", ...network.split(" ")));
+  expect(started.trafficAccessToken).toEqual(expect.any(String));
+  const copy = started.sandboxID;
+  expect(await client().call("GET", `/sandboxes/${copy}`)).toMatchObject({
+    allowInternetAccess: false,
+    network: { denyOut: ["192.0.2.0/24"], httpsPorts: [443, 8443], maskRequestHost: "a.test" },
+  });
   await varve("pause", copy, copy);
   expect(await varve("__complete", "--", "resume", "")).toBe(copy);
   await varve("delete", copy);
@@ -112,8 +120,7 @@ test("a cold start takes AgentENV's flags, a drive, a volume and a network polic
   expect(await varve("exec", cold, "busybox", "cat", "/proc/mounts")).toMatch(
     /(?=.* \/tools ext4 ro)(?=.* \/notes ext4 ro)/s,
   );
-  const client = new Client({ url: new URL(url), key: server.apiKey, caFile: join(home, "tls.pem") });
-  expect(await client.call("GET", `/sandboxes/${cold}`)).toMatchObject({
+  expect(await client().call("GET", `/sandboxes/${cold}`)).toMatchObject({
     memoryMB: 200,
     network: { allowOut: ["a.test", "192.0.2.1"], denyOut: ["0.0.0.0/0"] },
   });
@@ -127,4 +134,17 @@ test("a pull starts a command and waits for its port, and can be left and watche
   const served = await varve("start", "tiny");
   expect(await varve("exec", served, "busybox", "netstat", "-ltn")).toContain(":8080");
   await varve("rm", served);
+});
+
+test("a pull stops waiting at its timeout, and the build goes on", async () => {
+  const flags = "--name slow --mem 200 --ready-cmd false --timeout 0";
+  expect(await attempt(["pull", "oci:tiny", ...flags.split(" ")])).toEqual(refusal(/not ready yet.*template watch/));
+  await varve("template", "rm", "slow");
+});
+
+test("VARVE_TEAM acts as another team, and logging out forgets the key", async () => {
+  expect(await output(VARVE, ["ls"], { env: { ...env, VARVE_TEAM: "other" } })).toBe("[]");
+  await varve("auth", "logout");
+  const withoutServerKey = { ...env, VARVE_DATA_DIR: home };
+  expect(await run(VARVE, ["auth", "status"], { env: withoutServerKey })).toEqual(refusal(/There is no key/));
 });

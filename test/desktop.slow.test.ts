@@ -2,7 +2,7 @@ import { once } from "node:events";
 import { writeFile } from "node:fs/promises";
 import { Sandbox } from "@e2b/desktop";
 import { Agent, fetch, WebSocket } from "undici";
-import { afterAll, beforeAll, expect, test, vi } from "vitest";
+import { afterAll, beforeAll, expect, onTestFinished, test, vi } from "vitest";
 import { serverWith } from "./support/built-ins.ts";
 import { sh } from "./support/guests.ts";
 import type { TestServer } from "./support/server.ts";
@@ -53,9 +53,10 @@ test("the screen can be viewed through the proxy", { timeout: 900_000 }, async (
   await desktop.stream.start();
   // As a browser would ask. The test server has no TLS, and no DNS knows its sandboxes' names.
   const page = new URL(desktop.stream.getUrl().replace("https:", "http:"));
-  await using dispatcher = new Agent({
+  const dispatcher = new Agent({
     connect: { lookup: (_name, _options, found) => found(null, [{ address: "127.0.0.1", family: 4 }]) },
   });
+  onTestFinished(() => dispatcher.destroy());
   expect(await (await fetch(page, { dispatcher })).text()).toContain("<title>noVNC</title>");
   expect((await fetch(new URL("core/rfb.js", page), { dispatcher })).status).toBe(200);
 
@@ -65,8 +66,10 @@ test("the screen can be viewed through the proxy", { timeout: 900_000 }, async (
   socket.addEventListener("message", ({ data }) => {
     received = Buffer.concat([received, Buffer.from(data)]);
   });
+  const closed = new AbortController();
+  socket.addEventListener("close", ({ code }) => closed.abort(new Error(`The viewer's socket closed with ${code}.`)));
   const take = async (bytes: number): Promise<Buffer> => {
-    while (received.length < bytes) await once(socket, "message");
+    while (received.length < bytes) await once(socket, "message", { signal: closed.signal });
     const taken = received.subarray(0, bytes);
     received = received.subarray(bytes);
     return taken;
@@ -85,9 +88,11 @@ test("the screen can be viewed through the proxy", { timeout: 900_000 }, async (
   await take(screen.readUInt32BE(20));
 
   // One raw pixel at (4, 700), which is the desktop's own colour.
-  socket.send(Uint8Array.of(3, 0, 0, 4, 700 >> 8, 700 & 0xff, 0, 1, 0, 1));
-  const [blue, green, red] = (await take(20)).subarray(16);
-  expect([red, green, blue]).toEqual([41, 79, 107]);
+  await eventually(async () => {
+    socket.send(Uint8Array.of(3, 0, 0, 4, 700 >> 8, 700 & 0xff, 0, 1, 0, 1));
+    const [blue, green, red] = (await take(20)).subarray(16);
+    expect([red, green, blue]).toEqual([41, 79, 107]);
+  });
   socket.close();
 
   await desktop.stream.stop();

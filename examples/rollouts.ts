@@ -28,6 +28,7 @@ try {
 
   // A fork that could not start is an Error in the list.
   const forks = (await origin.fork({ count: 8 })).filter((fork) => fork instanceof Sandbox);
+  if (forks.length === 0) throw new Error("No fork could start.");
   for (const fork of forks) discarded.add(fork);
   const scores = await Promise.all(forks.map((fork) => tourLength(fork, "attempt")));
   for (const score of scores) console.log(`rollout: ${score}`);

@@ -77,7 +77,7 @@ test("a template's systemd runs its services, through a pause and a fork", { tim
   expect(await sh(sandbox, `cat /proc/${pid}/cgroup`)).toBe("0::/system.slice/idle.service");
 
   await sandbox.pause();
-  await sandbox.connect();
+  await sandbox.connect({ timeoutMs: 3600_000 });
   const [child] = await forkOf(sandbox, 1);
   expect(await sh(child, mainPid)).toBe(pid);
   expect(await sh(child, `sudo systemctl stop idle; ${mainPid}`)).toBe("0");

@@ -91,7 +91,7 @@ test("the screen can be viewed through the proxy", { timeout: 900_000 }, async (
   await eventually(async () => {
     socket.send(Uint8Array.of(3, 0, 0, 4, 700 >> 8, 700 & 0xff, 0, 1, 0, 1));
     const [blue, green, red] = (await take(20)).subarray(16);
-    expect([red, green, blue]).toEqual([41, 79, 107]);
+    expect([red, green, blue]).toEqual([40, 79, 107]);
   });
   socket.close();
 

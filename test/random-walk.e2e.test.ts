@@ -142,7 +142,8 @@ class Walk {
     const running = [...this.members.values()].filter(({ paused }) => !paused);
     expect(await this.server.footprint()).toEqual({
       vms: running.length,
-      devices: 2 * running.length,
+      // A disk, a rack, the system drive and the memory.
+      devices: 4 * running.length,
       folders: running.length,
     });
     if (running.includes(member)) await this.check(member);

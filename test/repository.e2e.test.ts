@@ -205,7 +205,7 @@ describe.skipIf(noMinio)(`on S3${noMinio ? ` (skipped: ${noMinio})` : ""}`, () =
     expect(await killed.kill()).toBe(true);
     await minio.launch();
     expect(await version).toMatch(/^git version/);
-    await eventually(async () => expect(await server.footprint()).toEqual({ vms: 1, devices: 2, folders: 1 }));
+    await eventually(async () => expect(await server.footprint()).toEqual({ vms: 1, devices: 4, folders: 1 }));
   });
 
   test("an outage delays publishing with a clear message, and loses nothing, even across a restart", async () => {

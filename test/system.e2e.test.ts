@@ -72,6 +72,8 @@ test("a template's systemd runs its services, through a pause and a fork", { tim
   const sandbox = await Sandbox.create("with-systemd", { ...server.sdk, timeoutMs: 3600_000 });
   const state = "cat /proc/1/comm; systemctl is-system-running; ls /tmp/kept; hostname";
   expect(await sh(sandbox, state)).toBe(`systemd\nrunning\n/tmp/kept\n${sandbox.sandboxId}`);
+  // The agent, which is the shell's parent, must be the last to go when memory runs out.
+  expect(await sh(sandbox, "cat /proc/{$PPID,$$}/oom_score_adj")).toBe("-999\n0");
   const mainPid = "systemctl show --value --property MainPID idle";
   const pid = await sh(sandbox, mainPid);
   expect(await sh(sandbox, `cat /proc/${pid}/cgroup`)).toBe("0::/system.slice/idle.service");

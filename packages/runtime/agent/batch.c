@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "agent.h"
+#include "init.h"
 
 struct batch {
   struct session *session;
@@ -72,6 +73,7 @@ static int run_child(void *subject) {
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, NULL);
   setpriority(PRIO_PROCESS, 0, 0);
+  init_leave_shelter();
   run_until(batch, batch->child_end);
   batch->failed = true;
   return 127;

@@ -3,7 +3,9 @@
 
 #include <fcntl.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/reboot.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -12,6 +14,20 @@
 #include "agent.h"
 
 #define INIT_LINK "/run/varve/init"
+
+static bool is_sheltered;
+
+static bool set_oom_score(const char *score) {
+  int fd = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+  if (fd < 0) return false;
+  bool written = write(fd, score, strlen(score)) > 0;
+  close(fd);
+  return written;
+}
+
+void init_leave_shelter(void) {
+  if (is_sheltered) set_oom_score("0");
+}
 
 // All signals are blocked, so the kernel keeps them for this even though it is PID 1.
 static void reap_until_told(pid_t agent) {
@@ -45,6 +61,8 @@ void init_make_way(void) {
   pid_t agent = fork();
   if (agent < 0) fail("fork", "the agent");
   if (!agent) {
+    // The kernel spares only PID 1 when memory runs out.
+    is_sheltered = set_oom_score("-999");
     end_machine_with_agent();
     return;
   }

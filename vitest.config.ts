@@ -14,6 +14,7 @@ export default defineConfig({
     hookTimeout: 300_000,
     // One for each core. Vitest would leave one idle, though most tests wait for other processes.
     maxWorkers: Math.min(8, availableParallelism()),
+    maxConcurrency: Math.min(8, availableParallelism()),
     projects: [
       {
         extends: true,

@@ -50,7 +50,7 @@ test("a node that runs short pauses the idlest, which keeps its deadline and wak
   const { endAt } = await detail(idle);
   const busy = await create();
   while ((await detail(idle)).state === "running") await busy.commands.run(fill(8));
-  expect(server.log).toMatch(/Memory is short[\s\S]*is paused until its next use/);
+  await vi.waitFor(() => expect(server.log).toMatch(/Memory is short[\s\S]*is paused until its next use/), PATIENTLY);
   expect(await detail(idle)).toMatchObject({ state: "paused", endAt });
   expect((await detail(busy)).state).toBe("running");
   expect(await idle.isRunning()).toBe(true);

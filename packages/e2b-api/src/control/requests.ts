@@ -24,7 +24,7 @@ export const shapeFields = {
   cpuCount: z.int().min(1).max(1024).nullish(),
   memoryMB: z
     .int()
-    .min(128)
+    .min(128, "a sandbox has from 128 MiB of memory")
     .max(2 ** 24)
     .nullish(),
   diskSizeMB: z

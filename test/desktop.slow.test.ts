@@ -87,11 +87,20 @@ test("the screen can be viewed through the proxy", { timeout: 900_000 }, async (
   expect([screen.readUInt16BE(0), screen.readUInt16BE(2)]).toEqual([WIDTH, HEIGHT]);
   await take(screen.readUInt32BE(20));
 
-  // One raw pixel at (4, 700), which is the desktop's own colour.
+  // One raw pixel of the desktop's own colour. The server may add other rectangles, as for the pointer.
+  const [x, y] = [4, 700];
   await eventually(async () => {
-    socket.send(Uint8Array.of(3, 0, 0, 4, 700 >> 8, 700 & 0xff, 0, 1, 0, 1));
-    const [blue, green, red] = (await take(20)).subarray(16);
-    expect([red, green, blue]).toEqual([40, 79, 107]);
+    socket.send(Uint8Array.of(3, 0, 0, x, y >> 8, y & 0xff, 0, 1, 0, 1));
+    let colour: number[] = [];
+    for (let count = (await take(4)).readUInt16BE(2); count > 0; count--) {
+      const head = await take(12);
+      const [left, top, width, height] = [0, 2, 4, 6].map((at) => head.readUInt16BE(at));
+      const pixels = await take(4 * width * height);
+      if (x < left || x >= left + width || y < top || y >= top + height) continue;
+      const [blue, green, red] = pixels.subarray(4 * ((y - top) * width + x - left));
+      colour = [red, green, blue];
+    }
+    expect(colour).toEqual([40, 79, 107]);
   });
   socket.close();
 

@@ -1,4 +1,4 @@
-import { globSync, readlinkSync } from "node:fs";
+import { globSync, readFileSync, readlinkSync } from "node:fs";
 import { chown, mkdir, mkdtempDisposable, readdir, readFile, stat, symlink, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -98,17 +98,18 @@ describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
     );
     expect((await readdir(outside)).sort()).toEqual(["secret", "shared"]);
 
-    const networks = globSync("/proc/[0-9]*").flatMap((task) => {
+    const rclones = globSync("/proc/[0-9]*").flatMap((task) => {
       try {
-        return readlinkSync(`${task}/root`).includes(`${server.directory}/workspaces/`)
-          ? readlinkSync(`${task}/ns/net`)
-          : [];
+        if (!readFileSync(`${task}/cmdline`, "utf8").startsWith("/rclone\0")) return [];
+        const mounts = readFileSync(`${task}/mounts`, "utf8").match(/(?<=^\S+ )\S+/gm);
+        return { sharesNetwork: readlinkSync(`${task}/ns/net`) === readlinkSync("/proc/self/ns/net"), mounts };
       } catch {
         return [];
       }
     });
-    expect(networks).not.toEqual([]);
-    expect(networks).not.toContain(readlinkSync("/proc/self/ns/net"));
+    expect(rclones).not.toEqual([]);
+    const mounts = ["/", "/rclone", "/usr", "/lib", "/lib64", "/workspace"];
+    for (const rclone of rclones) expect(rclone).toEqual({ sharesNetwork: false, mounts });
   });
 
   test("an S3 prefix is a directory too, and nothing beside it is reached", async () => {

@@ -31,13 +31,21 @@ const SERVE = [
   ["--uid", "1000", "--gid", "1000", "--umask", "0", "--file-perms", "0777", "--dir-perms", "0777"],
 ].flat();
 
-/** The shell stays as process 1 of its namespace, because its death ends rclone even after a change of user. */
+/**
+ * The shell stays as process 1 of its namespace, because its death ends rclone even after a change of user. It lets go of
+ * the host's mounts, since a copy of one would keep its device busy after the host has unmounted it.
+ */
 const CONFINE = `set -e
 root=$1 program=$2 directory=$3 options=$4 owner=$5; shift 5
+mount --bind "$root" "$root"
 mount --bind -o ro "$program" "$root/rclone"
-for libraries in /lib /lib64; do mount --bind -o ro $libraries "$root$libraries"; done
+for system in /usr /lib /lib64; do mount --bind -o ro $system "$root$system"; done
 mount --bind -o "$options" "$directory" "$root/workspace"
-chroot --userspec="$owner" --groups= "$root" /rclone "$@"
+mount -t proc proc "$root/proc"
+cd "$root"
+pivot_root . host
+umount --no-mtab --lazy /host /proc
+chroot --userspec="$owner" --groups= / /rclone "$@"
 exit`;
 
 /** Set-up's own comes first, because Debian's cannot serve NFS. */
@@ -53,12 +61,13 @@ export function findRclone(): string {
 }
 
 /**
- * rclone sees nothing but the directory, its cache and the system's libraries, follows no link there, and runs as the
+ * rclone sees nothing but the directory, its cache and the system's /usr, follows no link there, and runs as the
  * directory's owner. NFS has no password, so it gets a network that nobody else can reach.
  */
 function directoryCommand(folder: string, directory: string, { subPath, readOnly }: Export, flags: string[]): Command {
   const { uid, gid } = statSync(directory);
-  for (const name of ["workspace", "cache", "lib", "lib64"]) mkdirSync(join(folder, name), { recursive: true });
+  for (const name of ["workspace", "cache", "host", "proc", "usr", "lib", "lib64"])
+    mkdirSync(join(folder, name), { recursive: true });
   chmodSync(folder, 0o755);
   chownSync(join(folder, "cache"), uid, gid);
   writeFileSync(join(folder, "rclone"), "");
@@ -66,7 +75,7 @@ function directoryCommand(folder: string, directory: string, { subPath, readOnly
   const unshare = ["unshare", "--mount", "--propagation", "slave", "--net", "--pid", "--kill-child"];
   const confine = ["sh", "-c", CONFINE, "sh", folder, findRclone(), directory, options, `${uid}:${gid}`];
   const place = ["--addr", "0.0.0.0:0", "--cache-dir", "/cache", posix.join("/workspace", subPath)];
-  const env = { PATH: `${process.env.PATH}:/usr/sbin:/sbin`, HOME: "/", TMPDIR: "/cache" };
+  const env = { PATH: `${process.env.PATH}:/usr/bin:/usr/sbin:/sbin`, HOME: "/", TMPDIR: "/cache" };
   return { argv: [...unshare, ...confine, ...flags, ...place], env, isolated: true };
 }
 

@@ -18,8 +18,8 @@ import { type NetworkSettings, Perimeter } from "./settings.ts";
 import { Uplinks } from "./uplinks.ts";
 
 const SPARE_SLOTS = 8;
-/** Lets the create that took a slot answer first. */
-const REFILL_DELAY_MS = 50;
+/** Lets the start that took a slot answer first, unless slots are running out. */
+const REFILL_DELAY_MS = { ample: 300, scarce: 50 };
 const REVIEW_MS = 5000;
 /** For what starts a program, or takes longer with every link. */
 const SLOW_REVIEW_MS = 60_000;
@@ -203,7 +203,7 @@ export class Network implements AsyncDisposable {
     this.#background.run("prepare a network link", async () => {
       try {
         while (wanted()) {
-          await this.#background.sleep(REFILL_DELAY_MS);
+          await this.#background.sleep(REFILL_DELAY_MS[this.#spares.length > SPARE_SLOTS / 2 ? "ample" : "scarce"]);
           await this.#making(async () => wanted() && this.#spares.push(await this.#makeSlot()));
         }
       } finally {

@@ -56,7 +56,7 @@ const density: Row = {
 const burst: Row = {
   id: "burst",
   unit: "ms",
-  rounds: 5,
+  rounds: 3,
   async prepare(context) {
     const rig = await Rig.withNetwork(context);
     const templates = context.small ? ["base"] : await pullTemplates(rig, 20, context);
@@ -75,7 +75,7 @@ const burst: Row = {
 const densityCreate: Row = {
   id: "density-create",
   unit: "ms",
-  rounds: 3,
+  rounds: 2,
   async prepare(context) {
     const rig = await Rig.withNetwork(context);
     const createMsBeside = async (idlers: number): Promise<number> => {

@@ -160,7 +160,12 @@ export class Runtime implements AsyncDisposable {
     const collector = new Collector(store, catalog);
     const memoryBytes = options.poolMemoryBytes ?? capacity.totalBytes * DEFAULT_POOL_MEMORY_SHARE;
     const pools = resources.use(
-      new WarmPools(host, { size: poolSize, memoryBytes, standing: () => catalog.known(BASE_TEMPLATE)?.id }),
+      new WarmPools(host, {
+        size: poolSize,
+        memoryBytes,
+        standing: () => catalog.known(BASE_TEMPLATE)?.id,
+        isBusy: () => transitions.counts.starting > availableParallelism(),
+      }),
     );
     resources.defer(async () => {
       const stopped = background[Symbol.asyncDispose]();

@@ -32,6 +32,8 @@ export interface PoolOptions {
   readonly memoryBytes: number;
   /** The template whose pool is kept even while nobody uses it. */
   readonly standing: () => string | undefined;
+  /** Whether starts that someone waits for need every core. */
+  readonly isBusy: () => boolean;
 }
 
 interface Pool {
@@ -117,6 +119,7 @@ export class WarmPools implements AsyncDisposable {
     for (;;) {
       await this.#host.background.sleep(REFILL_DELAY_MS);
       await this.trim();
+      if (this.#options.isBusy()) return;
       const wanting = [...this.#pools]
         .filter(
           ([id, pool]) => pool.ready.size < this.#target(id, pool) && Date.now() - pool.failedAt > FAILURE_DELAY_MS,

@@ -6,18 +6,16 @@ import { join } from "node:path";
 import { Sandbox } from "e2b";
 import { linkOf, shell, TestNetwork } from "../../test/support/network.ts";
 import { seedRepository, type TestServer } from "../../test/support/server.ts";
-import { elapsedMs, type Row } from "../row.ts";
+import { elapsedMs, quantile, type Row } from "../row.ts";
 import { Rig } from "../sandbox/rig.ts";
 
 const MIB = 2 ** 20;
 const NO_LIMIT = { timeoutMs: 0, requestTimeoutMs: 0 };
 
-const median = (samples: number[]): number => samples.toSorted((a, b) => a - b)[samples.length >> 1];
-
 async function medianOf(count: number, measure: (index: number) => Promise<number>): Promise<number> {
   const samples: number[] = [];
   while (samples.length < count) samples.push(await measure(samples.length));
-  return median(samples);
+  return quantile(samples, 0.5);
 }
 
 const exec: Row = {

@@ -56,7 +56,7 @@ describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
     expect((await second.getInfo()).volumeMounts).toEqual([{ name: "files", path: "/work" }]);
     await sh(second, "echo 2 >/work/part/two");
     await server.crashAndRestart();
-    expect(await sh(first, "cat /work/part/one /work/part/two")).toBe("1\n2");
+    await eventually(async () => expect(await sh(first, "cat /work/part/one /work/part/two")).toBe("1\n2"));
     await eventually(async () => expect(await readFile(join(shared, "part/two"), "utf8")).toBe("2\n"));
     expect(await stat(join(shared, "part/two"))).toMatchObject({ uid: OWNER });
 

@@ -1,8 +1,9 @@
 // Lets a booted guest load modules from the system drive, with nothing from its image.
 import { posix } from "node:path";
-import { Batch, buffer } from "../guest/batch.ts";
+import { Batch } from "../guest/batch.ts";
 import type { Channel } from "../guest/channel.ts";
-import { O, O_SAFE, SYS } from "../guest/linux.ts";
+import { O, SYS } from "../guest/linux.ts";
+import { readText } from "../guest/optional.ts";
 import { SYSTEM_DRIVE } from "../host/system-drive.ts";
 
 const MODULES = `${SYSTEM_DRIVE.path}/modules`;
@@ -12,14 +13,6 @@ const TEXT_BYTES_MAX = 16 << 10;
 /** As udev leaves them. Every other node is root's alone. */
 const OPEN_TO_ALL = ["/dev/fuse", "/dev/net/tun"];
 const ANYHOW = { tolerate: "any" } as const;
-
-async function readText(channel: Channel, path: string): Promise<string | undefined> {
-  const batch = new Batch();
-  const fd = batch.call(SYS.open, [path, O_SAFE], { opens: "for-batch", ...ANYHOW });
-  const read = batch.call(SYS.read, [fd, ...buffer(TEXT_BYTES_MAX)], ANYHOW);
-  const results = await channel.run(batch);
-  return results.succeeded(read) ? results.output(read).toString() : undefined;
-}
 
 /** Opening one of these nodes is what makes the kernel ask for its module. */
 function makeDeviceNodes(batch: Batch, devnames: string): void {
@@ -35,8 +28,8 @@ function makeDeviceNodes(batch: Batch, devnames: string): void {
 /** Does nothing in a guest that has no system drive. */
 export async function offerModules(channel: Channel): Promise<void> {
   const [devnames, release] = await Promise.all([
-    readText(channel, `${MODULES}/modules.devname`),
-    readText(channel, "/proc/sys/kernel/osrelease"),
+    readText(channel, `${MODULES}/modules.devname`, TEXT_BYTES_MAX),
+    readText(channel, "/proc/sys/kernel/osrelease", TEXT_BYTES_MAX),
   ]);
   if (devnames === undefined || release === undefined) return;
   const batch = new Batch();

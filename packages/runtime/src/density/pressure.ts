@@ -59,7 +59,8 @@ export class Pressure {
   }
 
   async relieve(now = performance.now()): Promise<void> {
-    const { availableBytes, marginBytes } = this.#reading();
+    const { marginBytes } = this.#parts.capacity;
+    const availableBytes = this.#parts.capacity.availableBytes();
     if (availableBytes >= marginBytes) return this.#sizes.clear();
     if (now - this.#reclaimedAt > RECLAIM_AGAIN_MS) this.#reclaim(now);
     const consumers = this.#remedies.consumers().filter(({ id }) => !this.#spared.has(id));
@@ -84,11 +85,6 @@ export class Pressure {
       if (fastest) chosen.add(fastest);
     }
     await waitAtMost(PAUSE_MS, Promise.all([...chosen].map((id) => this.#shelve(id))));
-  }
-
-  #reading(): { availableBytes: number; marginBytes: number } {
-    const { capacity } = this.#parts;
-    return { availableBytes: capacity.availableBytes(), marginBytes: capacity.marginBytes };
   }
 
   #reclaim(now: number): void {

@@ -1,6 +1,5 @@
 // What a container runtime would arrange around an image.
 import { posix } from "node:path";
-import { codeOf } from "../errors.ts";
 import type { Account } from "./accounts.ts";
 import { Batch, buffer } from "./batch.ts";
 import type { Channel } from "./channel.ts";
@@ -8,6 +7,7 @@ import { type ProcessDefaults, resolvePath, SAVED_PATH_VARIABLE } from "./defaul
 import { closeDescriptor, makeDirectories, type Owner, ROOT_OWNER } from "./directories.ts";
 import { Describer } from "./entries.ts";
 import { AT, O, O_SAFE, SYS } from "./linux.ts";
+import { whereItCanBeDone } from "./optional.ts";
 
 const TEXT_BYTES_MAX = 1 << 20;
 const OPEN_TREE_CLONE = 1;
@@ -37,15 +37,6 @@ async function editText(channel: Channel, path: string, edit: (text: string) => 
 
 const withLine = (text: string, line: string): string =>
   `${text}${text === "" || text.endsWith("\n") ? "" : "\n"}${line}`;
-
-/** An image may have anything at these paths, and still has to run commands. */
-async function whereItCanBeDone(work: Promise<unknown>): Promise<void> {
-  try {
-    await work;
-  } catch (error) {
-    if (!codeOf(error)?.startsWith("E")) throw error;
-  }
-}
 
 /** Without this `sudo` complains, and programs that look up their own host fail. */
 export function listHostname(channel: Channel, hostname: string): Promise<void> {

@@ -1,8 +1,8 @@
 // Has the guest give back memory that it holds but does not use. The balloon then reports the freed pages to the host.
-import { codeOf } from "../errors.ts";
-import { Batch, buffer } from "./batch.ts";
+import { Batch } from "./batch.ts";
 import type { Channel } from "./channel.ts";
 import { O, O_SAFE, SYS } from "./linux.ts";
+import { readText, whereItCanBeDone } from "./optional.ts";
 
 const CGROUPS = "/sys/fs/cgroup";
 /** Cache stays charged to the cgroup that read it, so the root cgroup's is the template's, which costs a sandbox nothing. */
@@ -71,24 +71,16 @@ async function write(channel: Channel, settings: readonly Setting[]): Promise<vo
     const text = Buffer.from(`${value}`);
     batch.call(SYS.write, [batch.call(SYS.open, [path, O_SAFE | O.WRONLY], { opens: "for-batch" }), text, text.length]);
   }
-  await channel.run(batch).catch((error) => {
-    if (!codeOf(error)?.startsWith("E")) throw error;
-  });
-}
-
-async function read(channel: Channel, path: string): Promise<string> {
-  const batch = new Batch();
-  const fd = batch.call(SYS.open, [path, O_SAFE], { opens: "for-batch", tolerate: "any" });
-  const text = batch.call(SYS.read, [fd, ...buffer(TEXT_BYTES)], { tolerate: "any" });
-  const results = await channel.run(batch);
-  return results.succeeded(text) ? results.output(text).toString() : "";
+  await whereItCanBeDone(channel.run(batch));
 }
 
 export async function startReclaim(channel: Channel): Promise<void> {
   const making = new Batch();
   making.call(SYS.mkdir, [OWN_CGROUP, 0o755], { tolerate: "any" });
   await channel.run(making);
-  const [pids, iomem] = await Promise.all([read(channel, `${CGROUPS}/cgroup.procs`), read(channel, "/proc/iomem")]);
+  const [pids = "", iomem = ""] = await Promise.all(
+    [`${CGROUPS}/cgroup.procs`, "/proc/iomem"].map((path) => readText(channel, path, TEXT_BYTES)),
+  );
   const ram = [...iomem.matchAll(/^([0-9a-f]+)-([0-9a-f]+) : System RAM$/gm)]
     .map(([, start, last]) => [Number.parseInt(start, 16), Number.parseInt(last, 16) + 1] as const)
     .filter(([start]) => start >= 2 ** 20);

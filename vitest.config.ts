@@ -21,11 +21,13 @@ export default defineConfig({
         test: {
           name: "unit",
           include: ["{packages/*/test,fuzz,scripts}/**/*.test.ts"],
-          exclude: ["**/*.{e2e,lab,slow}.test.ts"],
+          exclude: ["**/*.{e2e,cluster,kube,lab,slow}.test.ts"],
         },
       },
-      { extends: true, test: { name: "e2e", include: ["{packages/*/test,test}/**/*.e2e.test.ts"] } },
-      { extends: true, test: { name: "slow", include: ["{packages/*/test,test}/**/*.slow.test.ts"] } },
+      ...["e2e", "cluster", "kube", "slow"].map((name) => ({
+        extends: true as const,
+        test: { name, include: [`{packages/*/test,test}/**/*.${name}.test.ts`] },
+      })),
     ],
   },
 });

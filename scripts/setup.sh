@@ -16,7 +16,10 @@ TEST_PACKAGES=(
   docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl libfaketime zsh fish
 )
 TOOLS=(rclone=rclone)
-TEST_TOOLS=(minio=minio-server)
+TEST_TOOLS=(
+  minio=minio-server etcd=etcd kube-apiserver=kubernetes-server kubectl=kubernetes-client helm=kubernetes-helm
+  promtool=prometheus
+)
 
 say() { printf 'setup: %s\n' "$*" >&2; }
 fail() { say "$*"; exit 1; }
@@ -112,7 +115,7 @@ install_tools() {
   if conda_client >/dev/null; then
     conda_install .varve/tools "${@#*=}"
   else
-    say "${missing[*]} would come from conda-forge. Shared workspaces need rclone, and the S3 tests MinIO. Install micromamba for them."
+    say "${missing[*]} would come from conda-forge. Shared workspaces need rclone, and tests the others. Install micromamba for them."
   fi
 }
 

@@ -13,12 +13,11 @@ PACKAGES=(
 )
 TEST_PACKAGES=(
   busybox-static fio bindfs util-linux tmux python3 python3-venv
-  docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl libfaketime zsh fish
+  docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl libfaketime zsh fish promtool
 )
 TOOLS=(rclone=rclone)
 TEST_TOOLS=(
   minio=minio-server etcd=etcd kube-apiserver=kubernetes-server kubectl=kubernetes-client helm=kubernetes-helm
-  promtool=prometheus
 )
 
 say() { printf 'setup: %s\n' "$*" >&2; }

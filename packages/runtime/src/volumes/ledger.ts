@@ -2,6 +2,7 @@ import { isDeepStrictEqual } from "node:util";
 import { KeyedQueue } from "../async/keyed-queue.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { Host } from "../machine/host.ts";
+import { keys } from "../repository/documents.ts";
 import { type VolumeDocument, VolumeDocuments, type VolumeVersion, versionKey } from "../repository/volumes.ts";
 import type { Lease } from "../store/blobs.ts";
 import type { Checkout } from "../store/checkouts.ts";
@@ -19,12 +20,15 @@ export interface OpenVolume {
 }
 
 type Holder = VolumeDocument["holders"][number];
+type Edited = VolumeDocument | undefined;
 
 /** Who has each volume, in the repository and in this server's records. Unless it says so, a call needs the volume's turn. */
 export class Ledger {
   readonly documents: VolumeDocuments;
   readonly tenancies: Tenancies;
   readonly turns = new KeyedQueue();
+  /** Fails if this server is fenced. It runs between reading a document and writing one that gives it any right. */
+  guard: () => Promise<void> | void = () => {};
   readonly #host: Host;
   readonly #server: string;
 
@@ -76,6 +80,7 @@ export class Ledger {
     for (;;) {
       const version = await this.documents.byId(id);
       if (!version.document) throw volumeNotFound(id);
+      await this.guard();
       const { name, sizeMiB, openOn } = version.document;
       const others = version.document.holders.filter(({ sandboxId }) => sandboxId !== tenancy?.sandboxId);
       const isElsewhere = openOn !== undefined && openOn !== this.#server;
@@ -110,6 +115,7 @@ export class Ledger {
       const { document } = version;
       const holder = document?.holders.find((candidate) => candidate.sandboxId === sandboxId);
       if (!document || !holder) return "lost";
+      await this.guard();
       if (!holder.readOnly && document.generation !== generation) return "changed";
       if (!holder.readOnly) this.#checkNoDrive(document);
       database.transaction(() => {
@@ -132,7 +138,10 @@ export class Ledger {
 
   /** Takes this server's ended sandboxes off the volume. One that has moved to another server stays on it. */
   async releaseEnded(id: string): Promise<void> {
-    const ended = this.tenancies.ofVolume(id).filter((tenancy) => this.tenancies.isOver(tenancy));
+    const ended: Tenancy[] = [];
+    for (const tenancy of this.tenancies.ofVolume(id)) {
+      if (this.tenancies.isOver(tenancy) && !(await this.#isPausedElsewhere(tenancy.sandboxId))) ended.push(tenancy);
+    }
     if (ended.length === 0) return;
     const sandboxes = new Set(ended.map(({ sandboxId }) => sandboxId));
     await this.release(id, ({ sandboxId, server }) => server === this.#server && sandboxes.has(sandboxId));
@@ -144,12 +153,12 @@ export class Ledger {
   }
 
   /** Applies `edit` to the latest document, unless the volume is gone. `undefined` deletes it. */
-  async change(id: string, edit: (document: VolumeDocument) => VolumeDocument | undefined): Promise<void> {
+  async change(id: string, edit: (document: VolumeDocument) => Promise<Edited> | Edited): Promise<void> {
     for (;;) {
       const version = await this.documents.byId(id);
       // A repository that is not mounted must not pass for one in which the volume was deleted.
       if (!version.document) return this.#host.store.repository.checkIdentity();
-      if (await this.#replace(version, edit(version.document))) return;
+      if (await this.#replace(version, await edit(version.document))) return;
     }
   }
 
@@ -175,8 +184,9 @@ export class Ledger {
     const isDone = !current.drive && isDeepStrictEqual(current.layers, uploaded.layers);
     const layers = uploaded.layers.map((layer) => blobs.published(layer));
     let isOurs = false;
-    await this.change(uploaded.volumeId, (document) => {
+    await this.change(uploaded.volumeId, async (document) => {
       isOurs = document.openOn === this.#server;
+      if (isOurs) await this.guard();
       return isOurs ? { ...document, layers, openOn: isDone ? undefined : this.#server } : document;
     });
     if (isOurs ? isDone : !current.drive) checkouts.delete(uploaded.volumeId);
@@ -197,6 +207,13 @@ export class Ledger {
       return ids;
     });
     return (await transfers.hold(layers, versionKey(version), this.#host.background.signal)) ? layers : undefined;
+  }
+
+  /** A node can take a paused sandbox over without resuming it, and only a resume changes its holder's server. */
+  async #isPausedElsewhere(sandboxId: string): Promise<boolean> {
+    const { sandboxes, repository, removals, shared } = this.#host.store;
+    if (!shared || sandboxes.get(sandboxId)) return false;
+    return (await repository.objects.list(keys.pausedFolder(sandboxId))).some(({ key }) => !removals.has(key));
   }
 
   #checkNotElsewhere({ name, openOn = this.#server }: VolumeDocument): void {

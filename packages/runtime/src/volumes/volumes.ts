@@ -3,12 +3,13 @@ import { RuntimeError } from "../errors.ts";
 import { OPEN_DIRECTORY } from "../guest/mounts.ts";
 import { newId, newToken } from "../ids.ts";
 import type { Host } from "../machine/host.ts";
-import type { VolumeDocument } from "../repository/volumes.ts";
+import type { VolumeDocument, VolumeName } from "../repository/volumes.ts";
 import type { Templates } from "../snapshots/templates.ts";
 import type { WorkspaceOption } from "../workspaces/options.ts";
 import { Workspaces } from "../workspaces/workspaces.ts";
 import { type ContentRequest, type Occupants, VolumeContent } from "./content.ts";
 import { isVolumeName, volumeHeld, volumeNotFound } from "./errors.ts";
+import { abandon, type FateOf, releaseServer } from "./fencing.ts";
 import type { VolumeFiles } from "./files.ts";
 import { Helpers } from "./helpers.ts";
 import { Ledger } from "./ledger.ts";
@@ -153,6 +154,33 @@ export class Volumes implements AsyncDisposable {
         openOn: document.openOn === serverId ? serverId : undefined,
       }));
     });
+  }
+
+  /**
+   * Frees all that a fenced server held, which can then publish none of it. Call it once that server's paused sandboxes
+   * are adopted, and before any that ran is restored. It may be repeated.
+   */
+  releaseServer(serverId: string, fateOf: FateOf): Promise<void> {
+    return releaseServer(this.#host, this.#ledger, serverId, fateOf);
+  }
+
+  /** For a server that finds itself fenced, once its sandboxes' VMs are gone: drops all that it has not published. */
+  async abandon(): Promise<void> {
+    await this.#helpers[Symbol.asyncDispose]();
+    await abandon(this.#host, this.#ledger);
+  }
+
+  /** From now on, a volume is taken or published only if `check` passes. It must fail once this server is fenced. */
+  guardWith(check: () => Promise<void> | void): void {
+    this.#ledger.guard = check;
+  }
+
+  /** The server that writes the volume, or would wake its writer. Only that one can change its content. */
+  async serverOf(volume: { readonly id: string } | VolumeName): Promise<string | undefined> {
+    const { documents } = this.#ledger;
+    if ("name" in volume && !isVolumeName(volume.name)) return undefined;
+    const { document } = await ("id" in volume ? documents.byId(volume.id) : documents.byName(volume));
+    return document?.openOn ?? document?.holders.find(({ readOnly }) => !readOnly)?.server;
   }
 
   /** Gives `work` the volume's files and the request's path in its plainest form, until it ends. */

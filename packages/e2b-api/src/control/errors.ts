@@ -1,9 +1,11 @@
 import { GuestError, RuntimeError } from "@varve/runtime";
 import type { FastifyBaseLogger } from "fastify";
 import { ZodError, z } from "zod";
+import { nodeNamedBy, refusalHeaders } from "./cluster-headers.ts";
 
 const RUNTIME_STATUSES: Partial<Record<string, number>> = {
   BAD_REQUEST: 400,
+  CLUSTER_UNAVAILABLE: 503,
   CONFLICT: 409,
   DATA_DIRECTORY_BUSY: 500,
   EXTENSION_FAILED: 502,
@@ -15,6 +17,7 @@ const RUNTIME_STATUSES: Partial<Record<string, number>> = {
   QUOTA_EXCEEDED: 429,
   REPOSITORY_FAILED: 503,
   REPOSITORY_MISMATCH: 503,
+  SANDBOX_MOVED: 421,
   SANDBOX_NOT_FOUND: 404,
   SANDBOX_PAUSED: 409,
   SANDBOX_RUNNING: 409,
@@ -31,6 +34,7 @@ const RUNTIME_STATUSES: Partial<Record<string, number>> = {
 
 /** By `error_code`, where the status alone would lead SDKs to retry wrongly. */
 const RETRY_HEADERS: Partial<Record<string, Record<string, string>>> = {
+  CLUSTER_UNAVAILABLE: { "should-retry": "true", "retry-after": "1" },
   EXTENSION_FAILED: { "should-retry": "false" },
   NODE_FULL: { "should-retry": "true", "retry-after": "1" },
   QUOTA_EXCEEDED: { "should-retry": "false" },
@@ -39,7 +43,12 @@ const RETRY_HEADERS: Partial<Record<string, Record<string, string>>> = {
 
 /** SDKs read `code` as the status. */
 export const errorSchema = z
-  .object({ code: z.int(), message: z.string(), error_code: z.string().optional() })
+  .object({
+    code: z.int(),
+    message: z.string(),
+    error_code: z.string().optional(),
+    nodeID: z.string().optional().describe("With 421: the node to ask"),
+  })
   .meta({ id: "Error", description: "A refusal or a failure" });
 
 export type ErrorBody = z.infer<typeof errorSchema>;
@@ -55,7 +64,15 @@ export class HttpError extends Error {
   }
 }
 
-export const retryHeaders = ({ error_code = "" }: ErrorBody): Record<string, string> => RETRY_HEADERS[error_code] ?? {};
+/** Says that the request is another node's, and that nothing was done. A gateway repeats it there. */
+export function movedTo(node: string): Error {
+  const message = `This is on the node ${node}. Send the request to a gateway, or to that node.`;
+  return Object.assign(new Error(message), { code: "SANDBOX_MOVED", node });
+}
+
+export function retryHeaders({ error_code = "", nodeID }: ErrorBody): Record<string, string> {
+  return { ...RETRY_HEADERS[error_code], ...refusalHeaders(error_code, nodeID) };
+}
 
 /** For `catch` on the routes where E2B looks among running sandboxes alone. SDKs tell such a one by its 404. */
 export function pausedAsNotFound(error: unknown): never {
@@ -85,5 +102,5 @@ export function errorBody(error: unknown, logger: FastifyBaseLogger): ErrorBody 
   }
   const code = RUNTIME_STATUSES[error.code] ?? (error.code.startsWith("IMAGE_") ? 422 : 500);
   if (code >= 500) logger.error(error.message);
-  return { code, message: error.message, error_code: error.code };
+  return { code, message: error.message, error_code: error.code, nodeID: nodeNamedBy(error) };
 }

@@ -1,6 +1,7 @@
 // How each failure appears to a client, in Connect and in plain HTTP.
 import { Code, ConnectError } from "@connectrpc/connect";
 import { GuestError, type GuestErrorCode, RuntimeError } from "@varve/runtime";
+import { nodeNamedBy, refusalHeaders } from "../control/cluster-headers.ts";
 
 /** The SDKs look for these words to tell a sandbox that is gone from one that cannot be reached. */
 const NOT_FOUND = "The sandbox was not found";
@@ -11,11 +12,18 @@ export class HttpError extends Error {
   readonly status: number;
   /** More fields for the reply. */
   readonly details: Readonly<Record<string, unknown>>;
+  readonly headers: Readonly<Record<string, string>>;
 
-  constructor(status: number, message: string, details: Record<string, unknown> = {}) {
+  constructor(
+    status: number,
+    message: string,
+    details: Record<string, unknown> = {},
+    headers: Record<string, string> = {},
+  ) {
     super(message);
     this.status = status;
     this.details = details;
+    this.headers = headers;
   }
 }
 
@@ -55,6 +63,12 @@ const OUTCOMES: Partial<Record<GuestErrorCode, Outcome>> = {
   UNKNOWN_USER: [Code.Unauthenticated, 401],
 };
 
+const RUNTIME_STATUSES: Partial<Record<string, number>> = {
+  CLUSTER_UNAVAILABLE: 503,
+  SANDBOX_MOVED: 421,
+  SHUTTING_DOWN: 503,
+};
+
 export const hasCode = (error: unknown, ...codes: GuestErrorCode[]): error is GuestError =>
   error instanceof GuestError && codes.includes(error.code);
 
@@ -85,5 +99,6 @@ export function toHttpError(error: unknown, sandboxId?: string): HttpError | und
   if (sandboxId && (error.code === "SANDBOX_NOT_FOUND" || error.code === "SANDBOX_PAUSED")) {
     return sandboxNotFound(sandboxId, error.code === "SANDBOX_PAUSED");
   }
-  return new HttpError(error.code === "SHUTTING_DOWN" ? 503 : 502, error.message, { sandboxId });
+  const headers = refusalHeaders(error.code, nodeNamedBy(error));
+  return new HttpError(RUNTIME_STATUSES[error.code] ?? 502, error.message, { sandboxId }, headers);
 }

@@ -55,9 +55,9 @@ export function createDataPlane(
     return gone.signal;
   };
 
-  const find = (request: IncomingMessage, { sandboxId, url }: Route): SandboxAccess => {
+  const find = (request: IncomingMessage, { sandboxId, url }: Route): Promise<SandboxAccess> | SandboxAccess => {
     if (!sandboxId) return new SignedUrl(request.method, splitUrl(url).query).findSigner(sandboxes);
-    const sandbox = entrance.find(sandboxId);
+    const sandbox = entrance.find(sandboxId) ?? sandboxes.get?.(sandboxId);
     if (!sandbox) throw sandboxNotFound(sandboxId);
     return sandbox;
   };
@@ -75,7 +75,8 @@ export function createDataPlane(
     try {
       const route = routeOf(request, entrance);
       if (route.port === ENVD_PORT && allowAnyOrigin(exchange)) return;
-      const sandbox = find(request, route);
+      sandboxId = route.sandboxId;
+      const sandbox = await find(request, route);
       sandboxId = sandbox.id;
       if (route.port === ENVD_PORT) return await envd.serve(exchange, sandbox, route.url);
       requireTrafficToken(request, sandbox);
@@ -84,7 +85,7 @@ export function createDataPlane(
       if (signal.aborted) return;
       const refusal = explain(request, error, sandboxId);
       if (response.headersSent) response.destroy();
-      else sendJson(response, refusal.status, errorBody(refusal));
+      else sendJson(response, refusal.status, errorBody(refusal), refusal.headers);
     } finally {
       discardBody(request);
     }
@@ -98,7 +99,8 @@ export function createDataPlane(
     let sandboxId: string | undefined;
     try {
       const route = routeOf(request, entrance);
-      const sandbox = find(request, route);
+      sandboxId = route.sandboxId;
+      const sandbox = await find(request, route);
       sandboxId = sandbox.id;
       if (route.port === ENVD_PORT) requireAccessToken(request, sandbox);
       else requireTrafficToken(request, sandbox);

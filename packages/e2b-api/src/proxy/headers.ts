@@ -1,5 +1,6 @@
 // What passes between a client and a guest's server. Headers are flat lists of names and values, in their order.
 import type { IncomingMessage } from "node:http";
+import { GATEWAY_HEADERS, MOVED_HEADER, REFUSED_HEADER } from "../control/cluster-headers.ts";
 import { ID_HEADERS, PORT_HEADERS, TRAFFIC_TOKEN_HEADER } from "../envd/wire.ts";
 import type { Target } from "./target.ts";
 
@@ -8,7 +9,15 @@ const HOP_BY_HOP = [
   ...["te", "trailer", "transfer-encoding", "upgrade"],
 ];
 const FORWARDED = ["x-forwarded-host", "x-forwarded-proto", "x-forwarded-method", "x-forwarded-uri"];
-const NOT_FOR_GUESTS = new Set([...ID_HEADERS, ...PORT_HEADERS, ...FORWARDED, TRAFFIC_TOKEN_HEADER, "expect", "host"]);
+const NOT_FOR_GUESTS = new Set([
+  ...ID_HEADERS,
+  ...PORT_HEADERS,
+  ...FORWARDED,
+  TRAFFIC_TOKEN_HEADER,
+  ...GATEWAY_HEADERS,
+  "expect",
+  "host",
+]);
 const KEY_HEADERS = new Set(["x-api-key", "authorization"]);
 const PORT_IN_MASK = /\$\{PORT\}/g;
 const E2B_KEY = /^e2b_[0-9a-f]+$/;
@@ -27,6 +36,10 @@ export function endToEndHeaders(
   }
   return headers;
 }
+
+/** A gateway acts on what a node says in its own headers, so no guest may write them. */
+export const headersFromGuest = (reply: IncomingMessage): string[] =>
+  endToEndHeaders(reply, (name) => name !== MOVED_HEADER && name !== REFUSED_HEADER);
 
 export function hasBody({ headers }: IncomingMessage): boolean {
   return headers["transfer-encoding"] !== undefined || Number(headers["content-length"]) > 0;

@@ -6,7 +6,7 @@ import type { Guest } from "@varve/runtime";
 import { HttpError, hasCode } from "../envd/errors.ts";
 import type { Exchange } from "../envd/http.ts";
 import { GuestHttpAgent } from "./guest-agent.ts";
-import { endToEndHeaders, hasBody, headersForGuest } from "./headers.ts";
+import { hasBody, headersForGuest, headersFromGuest } from "./headers.ts";
 import type { Target } from "./target.ts";
 import { splice, writeHead } from "./upgrades.ts";
 
@@ -70,7 +70,7 @@ export class PortProxy {
       answer = await send(isRepeatable);
       const { reply } = answer;
       if (answer.stream || (reply.statusCode ?? 0) < 200) throw new Error("it switched protocols unasked");
-      response.writeHead(reply.statusCode ?? 0, endToEndHeaders(reply));
+      response.writeHead(reply.statusCode ?? 0, headersFromGuest(reply));
       // A stream's client must not wait for its first event to see the headers.
       if (reply.headers["content-length"] === undefined) response.flushHeaders();
       await pipeline(reply, response);
@@ -98,11 +98,11 @@ export class PortProxy {
       },
     );
     if (stream) {
-      writeHead(socket, 101, [...endToEndHeaders(reply), ...switching(reply)]);
+      writeHead(socket, 101, [...headersFromGuest(reply), ...switching(reply)]);
       return splice(socket, stream);
     }
     // The connection ends here, or the client's later requests would reach the guest unfiltered.
-    writeHead(socket, reply.statusCode ?? 502, [...endToEndHeaders(reply), "connection", "close"]);
+    writeHead(socket, reply.statusCode ?? 502, [...headersFromGuest(reply), "connection", "close"]);
     await pipeline(reply, socket).catch(() => {});
     socket.destroy();
   }

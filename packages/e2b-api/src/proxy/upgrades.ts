@@ -15,7 +15,7 @@ export function writeHead(socket: Duplex, status: number, headers: readonly stri
 export function refuseUpgrade(socket: Duplex, error: HttpError): void {
   const body = Buffer.from(JSON.stringify(errorBody(error)));
   const headers = ["content-type", "application/json", "content-length", `${body.length}`, "connection", "close"];
-  writeHead(socket, error.status, headers);
+  writeHead(socket, error.status, [...headers, ...Object.entries(error.headers).flat()]);
   socket.end(body, () => socket.destroy());
 }
 

@@ -60,6 +60,8 @@ export const bindingSchema = z.object({
   fallback: z.string().optional(),
   /** Its node paused it unasked, so to its owner it runs until this time. */
   shelvedUntil: z.int().optional(),
+  /** It asked to be restored if its node dies, and this is its deadline. */
+  restoreUntil: z.int().optional(),
   /** Lost: why. */
   reason: z.string().optional(),
 });
@@ -70,6 +72,11 @@ export type Binding = z.infer<typeof bindingSchema>;
 export const NODES = folder("nodes", nodeSchema);
 export const LOADS = folder("loads", loadSchema);
 /** By node, from its joining until it is cleared away. Every write of a node's depends on this key being unchanged. */
-export const MEMBERS = folder("members", z.object({ epoch: z.string(), name: z.string(), fenced: z.boolean() }));
+export const MEMBERS = folder(
+  "members",
+  z.object({ epoch: z.string(), name: z.string(), timeoutMs: z.int(), draining: z.boolean(), fenced: z.boolean() }),
+);
 /** By sandbox. */
 export const BINDINGS = folder("sandboxes", bindingSchema);
+/** The same by `NODE/SANDBOX`, written in the same transactions. */
+export const OWNED = folder("owned", bindingSchema);

@@ -1,5 +1,6 @@
 export type RuntimeErrorCode =
   | "BAD_REQUEST"
+  | "CLUSTER_UNAVAILABLE"
   | "CONFLICT"
   | "DATA_DIRECTORY_BUSY"
   | "EXTENSION_FAILED"
@@ -10,6 +11,7 @@ export type RuntimeErrorCode =
   | "QUOTA_EXCEEDED"
   | "REPOSITORY_FAILED"
   | "REPOSITORY_MISMATCH"
+  | "SANDBOX_MOVED"
   | "SANDBOX_NOT_FOUND"
   | "SANDBOX_PAUSED"
   | "SANDBOX_RUNNING"

@@ -2,7 +2,7 @@ export type { Builds } from "./builds/builds.ts";
 export type { BuildLogEntry } from "./builds/log.ts";
 export type { BuildPlan, Stage as BuildStage, Step as BuildStep } from "./builds/plan.ts";
 export type { BuildInfo } from "./builds/records.ts";
-export { RuntimeError, type RuntimeErrorCode } from "./errors.ts";
+export { codeOf, messageOf, RuntimeError, type RuntimeErrorCode } from "./errors.ts";
 export * from "./guest/index.ts";
 export type { Safety, SandboxInfo, SnapshotInfo } from "./info.ts";
 export type { ColdRequest, CreateRequest, ImageDrive, SandboxOptions } from "./lifecycle/creation.ts";

@@ -14,6 +14,8 @@ export const settingsSchema = z.object({
   trafficToken: z.string().optional(),
   onTimeout: z.enum(["kill", "pause", "pause-disk"]),
   wakeOnTraffic: z.boolean(),
+  /** In a cluster: whether another node carries on from its last published pause or snapshot. By default it is lost. */
+  onNodeLoss: z.enum(["lose", "restore"]).optional(),
   /** It is killed once a pause has lasted this long. */
   retentionMs: z.int().optional(),
   network: networkPolicySchema.optional(),

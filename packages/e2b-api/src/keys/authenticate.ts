@@ -4,10 +4,11 @@ import { HttpError } from "../control/errors.ts";
 import { type Caller, teamName } from "./caller.ts";
 import type { Keyring } from "./keyring.ts";
 
-function callerOf(headers: IncomingHttpHeaders, keyring: Keyring): Caller {
+/** Fails with 400, 401 or 403. */
+export async function callerOf(headers: IncomingHttpHeaders, keyring: Keyring): Promise<Caller> {
   // E2B's operators send theirs under the second name.
   const key = headers["x-api-key"] ?? headers["x-admin-token"];
-  const holder = typeof key === "string" ? keyring.callerOf(key) : undefined;
+  const holder = typeof key === "string" ? (keyring.callerOf(key) ?? (await keyring.latestCallerOf(key))) : undefined;
   if (!holder) {
     const fault = key === undefined ? "The request has no API key" : "The API key is wrong. It may have been revoked";
     const mend = "Set E2B_API_KEY, or VARVE_API_KEY for the CLI, to a key from 'varve serve' or 'varve key create'.";
@@ -29,7 +30,7 @@ export function requireKeys(api: Api, keyring: Keyring): void {
   api.addHook("onRequest", async (request) => {
     const { access = "team" } = request.routeOptions.config;
     if (access === "open" || access === "token") return;
-    request.caller = callerOf(request.headers, keyring);
+    request.caller = await callerOf(request.headers, keyring);
     if (access === "admin" && !request.caller.admin) throw new HttpError(403, "This needs an admin key.");
   });
 }

@@ -72,6 +72,7 @@ export function addKeyRoutes(api: Api, keyring: Keyring): void {
       schema: { summary: "Revoke a key", params: z.object({ keyID: z.string() }), response: { 204: noContent } },
     },
     async ({ params: { keyID } }, reply) => {
+      if (!store.keys.has(keyID)) await store.catchUp?.(keyID);
       // Not repeated in the message: it may be a key, given by mistake.
       if (!store.keys.has(keyID)) throw new HttpError(404, "No key has that ID. See 'varve key ls'.");
       await store.setKey(keyID, undefined);

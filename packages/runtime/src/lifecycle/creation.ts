@@ -21,6 +21,7 @@ type Chosen =
   | "metadata"
   | "env"
   | "onTimeout"
+  | "onNodeLoss"
   | "wakeOnTraffic"
   | "retentionMs"
   | "network"
@@ -85,6 +86,7 @@ function settingsOf(options: SandboxOptions, origin: Pick<Settings, "templateId"
     accessToken: options.secure === false ? undefined : newToken(),
     trafficToken: options.privateTraffic ? newToken() : undefined,
     onTimeout: options.onTimeout ?? "kill",
+    onNodeLoss: options.onNodeLoss,
     retentionMs: options.retentionMs,
     wakeOnTraffic: options.wakeOnTraffic ?? false,
     network,

@@ -1,0 +1,79 @@
+// What gateways and nodes ask of a node: `POST /varve/node/NAME`, with JSON and the cluster's token.
+import { codeOf, messageOf, RuntimeError, type RuntimeErrorCode, type SandboxInfo } from "@varve/runtime";
+import { Agent, request } from "undici";
+import { z } from "zod";
+import { type ClusterAccess, TOKEN_HEADER } from "../access.ts";
+import { loadSchema, needsSchema, nodeSchema } from "../records.ts";
+
+export const CALLS_PATH = "/varve/node/";
+const CONNECT_MS = 3000;
+const ANSWER_MS = 10_000;
+
+const nothing = z.object({});
+
+export const CALLS = {
+  status: {
+    request: nothing,
+    /** `problem` is why a drain is not getting on. */
+    answer: z.object({ node: nodeSchema, load: loadSchema, problem: z.string().optional() }),
+  },
+  needs: {
+    request: z.union([z.object({ template: z.string(), team: z.string() }), z.object({ sandbox: z.string() })]),
+    answer: needsSchema,
+  },
+  drain: { request: z.object({ draining: z.boolean() }), answer: nothing },
+  /** Takes a published pause, and resumes it if it was only shelved. */
+  take: { request: z.object({ sandbox: z.string() }), answer: nothing },
+  /** Starts children of another node's fork. Gives those that started. */
+  fork: {
+    request: z.object({ seed: z.string(), count: z.int(), timeoutMs: z.number() }),
+    answer: z.array(z.custom<SandboxInfo>()),
+  },
+} as const;
+
+export type CallName = keyof typeof CALLS;
+export type CallRequest<Name extends CallName> = z.infer<(typeof CALLS)[Name]["request"]>;
+export type CallAnswer<Name extends CallName> = z.infer<(typeof CALLS)[Name]["answer"]>;
+
+const failureSchema = z.object({ message: z.string(), error_code: z.string().optional() });
+
+export class NodeClient implements AsyncDisposable {
+  readonly #agent: Agent;
+  readonly #token: string;
+
+  constructor({ token, ca }: ClusterAccess) {
+    this.#token = token;
+    this.#agent = new Agent({ connect: { ca, timeout: CONNECT_MS }, headersTimeout: 0, bodyTimeout: 0 });
+  }
+
+  /** Fails with the node's own code, or with `UNAVAILABLE` if it gave no answer. */
+  async call<Name extends CallName>(
+    url: string,
+    name: Name,
+    body: CallRequest<Name>,
+    timeoutMs = ANSWER_MS,
+  ): Promise<CallAnswer<Name>> {
+    const exchange = async (): Promise<{ status: number; json: unknown }> => {
+      const answer = await request(new URL(CALLS_PATH + name, url), {
+        method: "POST",
+        headers: { [TOKEN_HEADER]: this.#token, "content-type": "application/json" },
+        body: JSON.stringify(body),
+        dispatcher: this.#agent,
+        signal: AbortSignal.timeout(timeoutMs),
+      });
+      return { status: answer.statusCode, json: await answer.body.json() };
+    };
+    const { status, json } = await exchange().catch((cause) => {
+      const message = `The node at ${url} does not answer: ${codeOf(cause) ?? messageOf(cause)}. Try again shortly.`;
+      throw new RuntimeError("UNAVAILABLE", message, { cause });
+    });
+    if (status === 200) return CALLS[name].answer.parse(json) as CallAnswer<Name>;
+    const failure = failureSchema.safeParse(json).data;
+    const code = (failure?.error_code ?? "UNAVAILABLE") as RuntimeErrorCode;
+    throw new RuntimeError(code, failure?.message ?? `The node at ${url} answered ${status}.`);
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    await this.#agent.destroy();
+  }
+}

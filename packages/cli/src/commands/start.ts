@@ -34,6 +34,7 @@ interface StartFlags extends ShapeFlags {
   readonly env?: Record<string, string>;
   readonly metadata?: Record<string, string>;
   readonly onTimeout: "kill" | "pause" | "pause-disk";
+  readonly onNodeLoss?: "lose" | "restore";
   readonly autoResume?: boolean;
   readonly volume?: VolumeMount[];
   readonly cold?: boolean;
@@ -73,6 +74,7 @@ function settingsOf(flags: StartFlags): object {
     autoPause: flags.onTimeout !== "kill",
     autoPauseMemory: flags.onTimeout !== "pause-disk",
     autoResume: { enabled: flags.autoResume ?? false },
+    onNodeLoss: flags.onNodeLoss,
     volumeMounts: flags.volume,
     allow_internet_access: flags.internet ? undefined : false,
     network: {
@@ -129,6 +131,11 @@ export function addStartCommand(program: Command): void {
       new Option("--on-timeout <action>", "what happens then")
         .choices(["pause", "pause-disk", "kill"])
         .default("pause"),
+    )
+    .addOption(
+      new Option("--on-node-loss <action>", "in a cluster, whether it goes on from its last pause or snapshot").choices(
+        ["lose", "restore"],
+      ),
     )
     .option("--auto-resume", "let traffic wake it when it is paused")
     .option("-e, --env <KEY=VALUE>", "a variable for every command (repeatable)", collectPair)

@@ -4,6 +4,7 @@ import type {
   FastifyBaseLogger,
   FastifyInstance,
   FastifyReply,
+  FastifyRequest,
   RawReplyDefaultExpression,
   RawRequestDefaultExpression,
   RawServerDefault,
@@ -11,6 +12,8 @@ import type {
 import type { ZodTypeProvider } from "fastify-type-provider-zod";
 import { z } from "zod";
 import type { Caller } from "../keys/caller.ts";
+import type { ClusterLink } from "./cluster.ts";
+import { DOMAIN_HEADER, TOKEN_HEADER } from "./cluster-headers.ts";
 import { HttpError } from "./errors.ts";
 
 /**
@@ -43,6 +46,13 @@ export interface RouteContext {
   readonly runtime: Runtime;
   /** Sandboxes' ports are at `PORT-ID.DOMAIN`. */
   readonly domain: string;
+  readonly cluster?: ClusterLink;
+}
+
+/** A client that came through a gateway must reach its sandboxes' ports through that too. */
+export function domainFor({ domain, cluster }: RouteContext, { headers }: Pick<FastifyRequest, "headers">): string {
+  const given = headers[DOMAIN_HEADER];
+  return typeof given === "string" && cluster?.isToken(headers[TOKEN_HEADER]) ? given : domain;
 }
 
 /** The schema of a 204. */

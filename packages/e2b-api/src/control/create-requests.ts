@@ -96,6 +96,11 @@ export const limitsSchema = z.strictObject({
     .optional(),
 });
 
+export const onNodeLoss = z.enum(["lose", "restore"]);
+/** For SDKs, which send no field that they do not know. */
+const ON_NODE_LOSS_KEY = "varve.onNodeLoss";
+const optionsInMetadata = z.object({ metadata: z.object({ [ON_NODE_LOSS_KEY]: onNodeLoss.optional() }).nullish() });
+
 const commonSchema = z.object({
   timeout: seconds.nullish(),
   metadata: pairs(z.string().max(1024), z.string().max(65_536)).nullish(),
@@ -103,6 +108,7 @@ const commonSchema = z.object({
   secure: z.boolean().nullish(),
   autoPause: z.boolean().nullish(),
   autoPauseMemory: z.boolean().nullish(),
+  onNodeLoss: onNodeLoss.nullish(),
   pausedRetentionSeconds: retentionSeconds.optional(),
   autoResume: z.object({ enabled: z.boolean() }).nullish(),
   // E2B spells it the first way, and AgentENV's cold start the second. To ignore either would open the network.
@@ -178,6 +184,7 @@ export function settingsOf(
     secure: defaults.alwaysSecure || (body.secure ?? !caller.admin),
     privateTraffic: body.network?.allowPublicTraffic === false,
     onTimeout: autoPause ? (diskOnly ? "pause-disk" : "pause") : "kill",
+    onNodeLoss: body.onNodeLoss ?? optionsInMetadata.parse(body).metadata?.[ON_NODE_LOSS_KEY],
     wakeOnTraffic,
     retentionMs: body.pausedRetentionSeconds ? 1000 * body.pausedRetentionSeconds : undefined,
     network: policyOf(

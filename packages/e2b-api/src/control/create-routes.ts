@@ -1,7 +1,7 @@
 import type { CreateRequest, SandboxInfo } from "@varve/runtime";
 import type { FastifyReply, FastifyRequest } from "fastify";
 import { startingPoint } from "../keys/names.ts";
-import { type Api, type RouteContext, whenClientLeaves } from "./api.ts";
+import { type Api, domainFor, type RouteContext, whenClientLeaves } from "./api.ts";
 import { coldCreateSchema, createSchema, settingsOf } from "./create-requests.ts";
 import { errorBody } from "./errors.ts";
 import { Idempotency, idempotencyHeaders, requestOf } from "./idempotency.ts";
@@ -11,9 +11,10 @@ import { type Connection, connection, connectionSchema } from "./views.ts";
 
 type Create = (options: Pick<CreateRequest, "request" | "signal">) => Promise<SandboxInfo>;
 
-export function addCreateRoutes(api: Api, { runtime, domain }: RouteContext): void {
+export function addCreateRoutes(api: Api, context: RouteContext): void {
+  const { runtime, domain, cluster } = context;
   const { sandboxes, snapshots } = runtime;
-  const idempotency = new Idempotency(sandboxes, (sandbox) => connection(sandbox, domain));
+  const idempotency = new Idempotency(sandboxes, (sandbox) => connection(sandbox, domain), cluster?.requests);
   const common = { headers: idempotencyHeaders, response: { 201: connectionSchema } };
 
   /** Without an idempotency key, nobody would know of a sandbox whose client has left. */
@@ -40,7 +41,7 @@ export function addCreateRoutes(api: Api, { runtime, domain }: RouteContext): vo
         )
       : connection(await whileClientWaits(reply, create), domain);
     reply.code(201).header("x-agentenv-sandbox-id", made.sandboxID);
-    return made;
+    return { ...made, domain: domainFor(context, { headers }) };
   }
 
   for (const [path, timeout, alwaysSecure] of [

@@ -2,12 +2,17 @@ import { hash } from "node:crypto";
 import type { CreateRequest, Sandboxes, SandboxInfo } from "@varve/runtime";
 import { LRUCache } from "lru-cache";
 import { z } from "zod";
+import type { RequestClaims } from "./cluster.ts";
+import { REFUSED_HEADER, refusalHeaders } from "./cluster-headers.ts";
 import { type ErrorBody, HttpError } from "./errors.ts";
 
 const RETENTION_MS = 24 * 3_600_000;
 const REMEMBERED_MAX = 100_000;
 /** SDKs retry these with the same key, and nothing was made. */
 const PASSING_STATUSES = new Set([429, 499, 503]);
+
+const isPassing = ({ code, error_code = "" }: ErrorBody): boolean =>
+  PASSING_STATUSES.has(code) || REFUSED_HEADER in refusalHeaders(error_code);
 
 export const idempotencyHeaders = z.looseObject({
   "idempotency-key": z
@@ -38,9 +43,11 @@ interface Attempt<Answer> {
 export class Idempotency<Answer> {
   readonly #sandboxes: Sandboxes;
   readonly #answerFor: (sandbox: SandboxInfo) => Answer;
+  readonly #claims: RequestClaims | undefined;
   readonly #attempts = new LRUCache<string, Attempt<Answer>>({ max: REMEMBERED_MAX, ttl: RETENTION_MS });
 
-  constructor(sandboxes: Sandboxes, answerFor: (sandbox: SandboxInfo) => Answer) {
+  constructor(sandboxes: Sandboxes, answerFor: (sandbox: SandboxInfo) => Answer, claims?: RequestClaims) {
+    this.#claims = claims;
     this.#sandboxes = sandboxes;
     this.#answerFor = answerFor;
   }
@@ -55,12 +62,21 @@ export class Idempotency<Answer> {
     const earlier = this.#attempts.get(slot) ?? this.#recorded(team, key);
     if (earlier) return replay(earlier, digest);
     this.#attempts.set(slot, { digest });
+    await this.#claims?.claim(slot).catch((error) => {
+      this.#attempts.delete(slot);
+      throw error;
+    });
     const outcome = await create().then(
-      (sandbox) => ({ answer: this.#answerFor(sandbox) }),
+      async (sandbox) => {
+        await this.#claims?.complete(slot, sandbox.id);
+        return { answer: this.#answerFor(sandbox) };
+      },
       (error) => ({ error: describe(error) }),
     );
-    if ("error" in outcome && PASSING_STATUSES.has(outcome.error.code)) this.#attempts.delete(slot);
-    else this.#attempts.set(slot, { digest, outcome });
+    if ("error" in outcome && isPassing(outcome.error)) {
+      await this.#claims?.release(slot);
+      this.#attempts.delete(slot);
+    } else this.#attempts.set(slot, { digest, outcome });
     return replay({ digest, outcome }, digest);
   }
 

@@ -1,4 +1,4 @@
-import { type Runtime, templateIdOf } from "@varve/runtime";
+import { type Runtime, type SandboxInfo, templateIdOf } from "@varve/runtime";
 import { z } from "zod";
 import { type Caller, teamFilter } from "../keys/caller.ts";
 import { meaningsOf } from "../keys/names.ts";
@@ -31,12 +31,14 @@ function templateFilter({ sandboxes, snapshots }: Runtime, caller: Caller, refer
 
 export function addListRoutes(api: Api, { runtime }: RouteContext): void {
   const { sandboxes } = runtime;
+  const { id: nodeId } = runtime.node();
+  const view = (sandbox: SandboxInfo): z.infer<typeof listedSchema> => listed(sandbox, nodeId);
   const response = { 200: z.array(listedSchema) };
 
   api.get(
     "/sandboxes",
     { schema: { summary: "List running sandboxes", querystring: olderQuery, response } },
-    async ({ query, caller }) => sandboxes.list({ ...query, team: teamFilter(caller), state: "running" }).map(listed),
+    async ({ query, caller }) => sandboxes.list({ ...query, team: teamFilter(caller), state: "running" }).map(view),
   );
 
   api.get(
@@ -54,7 +56,7 @@ export function addListRoutes(api: Api, { runtime }: RouteContext): void {
       if (found.length > limit)
         reply.header("x-next-token", pageToken(found[limit - 1].startedAt, found[limit - 1].id));
       if (state !== "paused") reply.header("x-total-running", sandboxes.count({ ...filters, state: "running" }));
-      return found.slice(0, limit).map(listed);
+      return found.slice(0, limit).map(view);
     },
   );
 }

@@ -3,14 +3,13 @@ import { readFile, statfs } from "node:fs/promises";
 import { createRequire } from "node:module";
 import { availableParallelism, cpus, machine } from "node:os";
 import { setTimeout as sleep } from "node:timers/promises";
-import type { Runtime } from "@varve/runtime";
 import { z } from "zod";
 import type { Api, RouteContext } from "./api.ts";
 import { HttpError } from "./errors.ts";
 import { iso, time } from "./views.ts";
 
 const CPU_SAMPLE_MS = 100;
-/** A server on its own belongs to no cluster. */
+/** Clusters have no IDs: an address reaches only one. */
 const NO_CLUSTER = "00000000-0000-0000-0000-000000000000";
 
 const { version }: { version: string } = createRequire(import.meta.url)("../../package.json");
@@ -29,7 +28,7 @@ const nodeSchema = z
   .object({
     ...texts("id", "serviceInstanceID", "clusterID", "version", "commit"),
     ...integers("sandboxCount", "sandboxStartingCount", "sandboxPausedCount", "createSuccesses", "createFails"),
-    status: z.literal("ready"),
+    status: z.enum(["ready", "draining"]),
     statusChangedAt: time,
     cachedBuilds: z.array(z.string()),
     machineInfo: z.object(texts("cpuFamily", "cpuModel", "cpuModelName", "cpuArchitecture")),
@@ -80,7 +79,7 @@ async function diskOf(directory: string): Promise<z.infer<typeof diskSchema>> {
   return { mountPoint, device, filesystemType, usedBytes: (blocks - bfree) * bsize, totalBytes: blocks * bsize };
 }
 
-async function nodeView(runtime: Runtime): Promise<z.infer<typeof nodeSchema>> {
+async function nodeView({ runtime, cluster }: RouteContext): Promise<z.infer<typeof nodeSchema>> {
   const node = runtime.node();
   const [cpu, memory, disk, percent] = await Promise.all([
     fieldsOf("/proc/cpuinfo"),
@@ -95,7 +94,7 @@ async function nodeView(runtime: Runtime): Promise<z.infer<typeof nodeSchema>> {
     clusterID: NO_CLUSTER,
     version,
     commit: "",
-    status: "ready",
+    status: cluster?.isDraining() ? "draining" : "ready",
     statusChangedAt: iso(node.startedAt),
     sandboxCount: node.running,
     sandboxStartingCount: node.starting,
@@ -128,14 +127,14 @@ async function nodeView(runtime: Runtime): Promise<z.infer<typeof nodeSchema>> {
   };
 }
 
-export function addNodeRoutes(api: Api, { runtime }: RouteContext): void {
+export function addNodeRoutes(api: Api, context: RouteContext): void {
   const config = { access: "admin" } as const;
   const querystring = z.object({ clusterID: z.string().default(NO_CLUSTER) });
 
   api.get(
     "/nodes",
     { config, schema: { summary: "List nodes", querystring, response: { 200: z.array(nodeSchema) } } },
-    async ({ query }) => (query.clusterID === NO_CLUSTER ? [await nodeView(runtime)] : []),
+    async ({ query }) => (query.clusterID === NO_CLUSTER ? [await nodeView(context)] : []),
   );
 
   const params = z.object({ nodeID: z.string() });
@@ -143,7 +142,7 @@ export function addNodeRoutes(api: Api, { runtime }: RouteContext): void {
     "/nodes/:nodeID",
     { config, schema: { summary: "Describe a node", params, querystring, response: { 200: nodeSchema } } },
     async ({ params, query }) => {
-      if (params.nodeID === runtime.node().id && query.clusterID === NO_CLUSTER) return nodeView(runtime);
+      if (params.nodeID === context.runtime.node().id && query.clusterID === NO_CLUSTER) return nodeView(context);
       throw new HttpError(404, "The node was not found. See GET /nodes.");
     },
   );

@@ -1,6 +1,7 @@
 import { addTemplateRoutes } from "../templates/template-routes.ts";
 import { addVolumeRoutes } from "../volumes/routes.ts";
 import type { Api, RouteContext } from "./api.ts";
+import { addClusterRoutes } from "./cluster-routes.ts";
 import { addCreateRoutes } from "./create-routes.ts";
 import { addJobRoutes } from "./job-routes.ts";
 import { addLogRoutes, addMetricsRoutes } from "./journal-routes.ts";
@@ -20,6 +21,7 @@ export function addRoutes(api: Api, context: RouteContext): void {
   addTemplateRoutes(api, context);
   addVolumeRoutes(api, context);
   addNodeRoutes(api, context);
+  addClusterRoutes(api, context);
   addJobRoutes(api, context);
   refuseSecrets(api);
 }

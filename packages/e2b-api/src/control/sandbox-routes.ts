@@ -2,7 +2,7 @@
 import type { SandboxInfo } from "@varve/runtime";
 import { z } from "zod";
 import { ownSandbox, type SandboxRequest } from "../keys/sandboxes.ts";
-import { type Api, noContent, type RouteContext } from "./api.ts";
+import { type Api, domainFor, noContent, type RouteContext } from "./api.ts";
 import { networkUpdateSchema, policyOf } from "./create-requests.ts";
 import { errorBody, errorSchema, pausedAsNotFound } from "./errors.ts";
 import { extensionParams, sandboxParameter as params, retentionSeconds, seconds } from "./requests.ts";
@@ -18,14 +18,16 @@ const done = { 204: noContent };
 const memory = z.boolean().nullish();
 const connectSchema = z.object({ timeout: seconds.nullish(), memory });
 
-export function addSandboxRoutes(api: Api, { runtime: { sandboxes }, domain }: RouteContext): void {
+export function addSandboxRoutes(api: Api, context: RouteContext): void {
+  const { sandboxes } = context.runtime;
+  const { id: nodeId } = context.runtime.node();
   const own = (request: SandboxRequest): Promise<SandboxInfo> => ownSandbox(sandboxes, request);
   const idOf = async (request: SandboxRequest): Promise<string> => (await own(request)).id;
 
   api.get(
     SANDBOX,
     { schema: { summary: "Describe a sandbox", params, response: { 200: detailSchema } } },
-    async (request) => detail(await own(request), domain),
+    async (request) => detail(await own(request), nodeId, domainFor(context, request)),
   );
 
   api.delete(SANDBOX, { schema: { summary: "Kill a sandbox", params, response: done } }, async (request, reply) => {
@@ -40,7 +42,7 @@ export function addSandboxRoutes(api: Api, { runtime: { sandboxes }, domain }: R
       const { timeout, memory } = request.body;
       const options = { timeoutMs: 1000 * (timeout ?? TIMEOUT.v2), memory: memory ?? true };
       const { sandbox, resumed } = await sandboxes.connect(await idOf(request), options);
-      return reply.code(resumed ? 201 : 200).send(connection(sandbox, domain));
+      return reply.code(resumed ? 201 : 200).send(connection(sandbox, domainFor(context, request)));
     });
   }
 
@@ -56,7 +58,7 @@ export function addSandboxRoutes(api: Api, { runtime: { sandboxes }, domain }: R
         memory: memory ?? true,
         onTimeout: autoPause === false ? "kill" : autoPause && onTimeout === "kill" ? "pause" : onTimeout,
       });
-      return reply.code(201).send(connection(sandbox, domain));
+      return reply.code(201).send(connection(sandbox, domainFor(context, request)));
     },
   );
 
@@ -110,7 +112,7 @@ export function addSandboxRoutes(api: Api, { runtime: { sandboxes }, domain }: R
       const options = { count: count ?? 1, timeoutMs: 1000 * (timeout ?? TIMEOUT.older) };
       const results = (await sandboxes.fork(await idOf(request), options)).map((outcome) =>
         outcome.status === "fulfilled"
-          ? { sandbox: connection(outcome.value, domain) }
+          ? { sandbox: connection(outcome.value, domainFor(context, request)) }
           : { error: errorBody(outcome.reason, request.log) },
       );
       return reply.code(201).send(results);

@@ -2,7 +2,7 @@
 import type { SandboxInfo, SnapshotInfo } from "@varve/runtime";
 import { z } from "zod";
 import { ENVD_VERSION } from "../envd/index.ts";
-import { limitsSchema } from "./create-requests.ts";
+import { limitsSchema, onNodeLoss } from "./create-requests.ts";
 
 export const time = z.iso.datetime();
 export const iso = (time: number): string => new Date(time).toISOString();
@@ -54,6 +54,7 @@ export const listedSchema = identitySchema
   .extend({
     ...resources,
     team: z.string(),
+    nodeID: z.string(),
     state: z.enum(["running", "paused"]),
     startedAt: time,
     endAt: time,
@@ -66,7 +67,7 @@ export const listedSchema = identitySchema
   })
   .meta({ id: "ListedSandbox" });
 
-export function listed(sandbox: SandboxInfo): z.infer<typeof listedSchema> {
+export function listed(sandbox: SandboxInfo, nodeID: string): z.infer<typeof listedSchema> {
   const { cpuCount, memoryMiB: memoryMB, diskMiB: diskSizeMB, team, state, metadata, pause, retentionMs } = sandbox;
   return {
     ...identity(sandbox),
@@ -74,6 +75,7 @@ export function listed(sandbox: SandboxInfo): z.infer<typeof listedSchema> {
     memoryMB,
     diskSizeMB,
     team,
+    nodeID,
     state,
     startedAt: iso(sandbox.startedAt),
     endAt: iso(sandbox.endsAt),
@@ -100,15 +102,16 @@ export const detailSchema = listedSchema
     }),
     limits: limitsSchema,
     lifecycle: z.object({ onTimeout: z.enum(["kill", "pause"]), autoResume: z.boolean() }),
+    onNodeLoss,
     pauseMode: z.enum(["full", "filesystem"]).optional(),
   })
   .meta({ id: "SandboxDetail" });
 
-export function detail(sandbox: SandboxInfo, domain: string): z.infer<typeof detailSchema> {
+export function detail(sandbox: SandboxInfo, nodeID: string, domain: string): z.infer<typeof detailSchema> {
   const { onTimeout, wakeOnTraffic: autoResume, pause, maskRequestHost, httpsPorts, diskLimits } = sandbox;
   const { allowInternetAccess = null, ...egress } = sandbox.network ?? {};
   return {
-    ...listed(sandbox),
+    ...listed(sandbox, nodeID),
     domain,
     envdAccessToken: sandbox.accessToken,
     allowInternetAccess,
@@ -119,6 +122,7 @@ export function detail(sandbox: SandboxInfo, domain: string): z.infer<typeof det
       diskOperationsPerSecond: diskLimits?.operationsPerSecond,
     },
     lifecycle: { onTimeout: onTimeout === "kill" ? "kill" : "pause", autoResume },
+    onNodeLoss: sandbox.onNodeLoss ?? "lose",
     pauseMode: pause && (pause.memory ? "full" : "filesystem"),
   };
 }

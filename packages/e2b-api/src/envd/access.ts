@@ -54,7 +54,7 @@ export class SignedUrl {
   }
 
   /** For a URL that names no sandbox, as the SDKs make them when one address serves all. */
-  findSigner(sandboxes: SandboxDirectory): SandboxAccess {
+  findSigner(sandboxes: Pick<SandboxDirectory, "list">): SandboxAccess {
     if (!this.#signature) throw new HttpError(401, "This URL names no sandbox and has no signature.");
     for (const query of [{ state: "running" }, { state: "paused", limit: PAUSED_SIGNERS_MAX }] as const) {
       for (const sandbox of sandboxes.list(query)) if (this.#isSignedBy(sandbox)) return sandbox;

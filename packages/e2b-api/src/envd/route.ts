@@ -1,6 +1,5 @@
 // Which sandbox and port a request is for.
 import type { IncomingMessage } from "node:http";
-import type { Entrance } from "./entrance.ts";
 import { HttpError } from "./errors.ts";
 import { headerOf } from "./http.ts";
 import { AGENTENV_ID_HEADER, ENVD_PORT, ID_HEADERS, PORT_HEADERS } from "./wire.ts";
@@ -10,6 +9,10 @@ const SANDBOX_HOST = /^(\d{1,5})-([a-z0-9]+)\./;
 const SANDBOX_ID_LENGTH_MIN = 16;
 const PROXY_PREFIX = /^\/proxy(?:\/|$|(?=\?))/;
 const FILES_PATH = /^\/files(?:\?|$)/;
+
+interface Finder {
+  find(id: string): unknown;
+}
 
 export interface Route {
   /** A signed URL has none: only its signature tells. */
@@ -22,12 +25,12 @@ export interface Route {
 const firstOf = (request: IncomingMessage, names: readonly string[]): string | undefined =>
   names.map((name) => headerOf(request, name)).find(Boolean);
 
-function matchHost(request: IncomingMessage, sandboxes: Entrance): { port: string; id: string } | undefined {
+function matchHost(request: IncomingMessage, sandboxes: Finder): { port: string; id: string } | undefined {
   const [, port, id] = SANDBOX_HOST.exec(request.headers.host?.toLowerCase() ?? "") ?? [];
   return id && (id.length >= SANDBOX_ID_LENGTH_MIN || sandboxes.find(id)) ? { port, id } : undefined;
 }
 
-export function isForSandbox(request: IncomingMessage, sandboxes: Entrance): boolean {
+export function isForSandbox(request: IncomingMessage, sandboxes: Finder): boolean {
   const url = request.url ?? "";
   return (
     Boolean(firstOf(request, ID_HEADERS) || matchHost(request, sandboxes)) ||
@@ -47,7 +50,7 @@ export function parsePort(text: string | undefined, what: string): number {
   return port;
 }
 
-export function routeOf(request: IncomingMessage, sandboxes: Entrance): Route {
+export function routeOf(request: IncomingMessage, sandboxes: Finder): Route {
   const url = request.url ?? "";
   if (!url.startsWith("/")) throw new HttpError(400, "The request's target must be a path.");
   const host = matchHost(request, sandboxes);

@@ -1,7 +1,8 @@
 // E2B's volumes, and Varve's routes that mount them in a running sandbox.
 import type { VolumeInfo } from "@varve/runtime";
+import type { FastifyRequest } from "fastify";
 import { z } from "zod";
-import { type Api, noContent, type RouteContext } from "../control/api.ts";
+import { type Api, domainFor, noContent, type RouteContext } from "../control/api.ts";
 import { HttpError } from "../control/errors.ts";
 import { sandboxParameter } from "../control/requests.ts";
 import { type Caller, owns, teamFilter } from "../keys/caller.ts";
@@ -44,7 +45,11 @@ function view(volume: VolumeInfo): z.infer<typeof volumeSchema> {
 export function addVolumeRoutes(api: Api, context: RouteContext): void {
   const { volumes, sandboxes } = context.runtime;
   /** Without a domain an SDK would send the token to E2B's cloud. */
-  const withToken = (volume: VolumeInfo) => ({ ...view(volume), token: volume.token, domain: context.domain });
+  const withToken = (request: FastifyRequest, volume: VolumeInfo) => ({
+    ...view(volume),
+    token: volume.token,
+    domain: domainFor(context, request),
+  });
   const own = async ({ caller, params }: { caller: Caller; params: { volumeID: string } }): Promise<VolumeInfo> => {
     const volume = await volumes.find(params.volumeID);
     if (volume && owns(caller, volume)) return volume;
@@ -66,7 +71,9 @@ export function addVolumeRoutes(api: Api, context: RouteContext): void {
     "/volumes",
     { schema: { summary: "Create a volume", body, response: { 201: withTokenSchema } } },
     async ({ body: { name, sizeMB }, caller: { team } }, reply) =>
-      reply.code(201).send(withToken(await volumes.create({ team, name, sizeMiB: sizeMB ?? undefined }))),
+      reply
+        .code(201)
+        .send(withToken(reply.request, await volumes.create({ team, name, sizeMiB: sizeMB ?? undefined }))),
   );
 
   api.get(
@@ -78,7 +85,7 @@ export function addVolumeRoutes(api: Api, context: RouteContext): void {
   api.get(
     "/volumes/:volumeID",
     { schema: { summary: "Describe a volume, with its token", params, response: { 200: withTokenSchema } } },
-    async (request) => withToken(await own(request)),
+    async (request) => withToken(request, await own(request)),
   );
 
   api.delete(

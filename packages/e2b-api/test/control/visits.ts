@@ -45,6 +45,9 @@ export function visitsTo(theirs: Belongings): Visit[] {
 
     ["GET /nodes", 403],
     ["GET /nodes/{nodeID}", 403],
+    ["GET /varve/nodes", 403],
+    ["PUT /varve/nodes/{nodeID}/drain", 403],
+    ["DELETE /varve/nodes/{nodeID}/drain", 403],
     ["GET /varve/keys", 403],
     ["POST /varve/keys", 403, { admin: true }],
     ["DELETE /varve/keys/{keyID}", 403],

@@ -68,15 +68,22 @@ export const bindingSchema = z.object({
 
 export type Binding = z.infer<typeof bindingSchema>;
 
+const memberSchema = z.object({ epoch: z.string(), name: z.string(), timeoutMs: z.int(), fenced: z.boolean() });
+
+export type Member = z.infer<typeof memberSchema>;
+
 /** By node, under its lease. */
 export const NODES = folder("nodes", nodeSchema);
 export const LOADS = folder("loads", loadSchema);
 /** By node, from its joining until it is cleared away. Every write of a node's depends on this key being unchanged. */
-export const MEMBERS = folder(
-  "members",
-  z.object({ epoch: z.string(), name: z.string(), timeoutMs: z.int(), draining: z.boolean(), fenced: z.boolean() }),
-);
+export const MEMBERS = folder("members", memberSchema);
 /** By sandbox. */
 export const BINDINGS = folder("sandboxes", bindingSchema);
 /** The same by `NODE/SANDBOX`, written in the same transactions. */
 export const OWNED = folder("owned", bindingSchema);
+/** By dead node, under the lease of the one that is clearing it away. */
+export const CLEARING = folder("clearing", z.object({ node: z.string() }));
+/** By `TEAM/NODE`, for teams that have a quota. */
+export const USES = folder("uses", z.object({ sandboxes: z.int(), cpuCount: z.int(), memoryMiB: z.int() }));
+/** The one key `identity`, which the first node writes. */
+export const CLUSTER = folder("cluster", z.object({ id: z.string(), repository: z.string() }));

@@ -1,15 +1,25 @@
 import { once } from "node:events";
-import { createServer, type IncomingMessage, type Server, type ServerOptions, type ServerResponse } from "node:http";
+import {
+  createServer,
+  type IncomingMessage,
+  type Server,
+  type ServerOptions,
+  type ServerResponse,
+  STATUS_CODES,
+} from "node:http";
 import { createServer as createTlsServer } from "node:https";
 import type { AddressInfo } from "node:net";
 import { join } from "node:path";
 import type { Duplex } from "node:stream";
 import type { Runtime } from "@varve/runtime";
 import type { Logger } from "pino";
+import type { ClusterLink } from "./control/cluster.ts";
 import { createControlPlane } from "./control/control-plane.ts";
+import { type ErrorBody, errorBody, retryHeaders } from "./control/errors.ts";
 import { createDataPlane } from "./envd/index.ts";
 import { FileKeyStore } from "./keys/file-store.ts";
 import { Keyring } from "./keys/keyring.ts";
+import type { KeyStore } from "./keys/store.ts";
 import { Certificate, type TlsFiles } from "./tls.ts";
 
 /** Longer than SDKs keep an idle connection, so that the server never closes one that is being reused. */
@@ -29,6 +39,14 @@ const HTTP_OPTIONS: ServerOptions = {
   shouldUpgradeCallback: (request) => request.headers.upgrade?.toLowerCase() !== "h2c",
 };
 
+/** What a cluster puts before a node's routes. */
+export interface Front {
+  /** Throws to refuse the request. `control` is false if it is for what runs inside a sandbox. */
+  check(request: IncomingMessage, kind: { readonly control: boolean }): void;
+  /** Gives whether it has taken the request for its own. */
+  serve(request: IncomingMessage, response: ServerResponse): boolean;
+}
+
 export interface ServeOptions {
   readonly runtime: Runtime;
   /** The server's own, which is an admin key. */
@@ -36,6 +54,10 @@ export interface ServeOptions {
   readonly logger: Logger;
   /** By default `localhost` and the server's port. */
   readonly domain?: string;
+  /** By default a file in the data directory. */
+  readonly keys?: KeyStore;
+  readonly front?: Front;
+  readonly cluster?: ClusterLink;
 }
 
 interface Handlers {
@@ -91,34 +113,54 @@ export class ApiServer implements AsyncDisposable {
   }
 
   async serve(options: ServeOptions): Promise<void> {
-    const { runtime, logger, domain = `localhost:${this.port}` } = options;
+    const { runtime, logger, front, cluster, domain = `localhost:${this.port}` } = options;
     // Such as a lack of descriptors in `accept`, which passes.
     this.#http.on("error", (error) => logger.error(error, "The server could not take a connection"));
     this.#resources.use(this.#certificate?.follow(domain, logger));
-    const keys = await FileKeyStore.open(join(runtime.node().dataDirectory, "keys.json"));
+    const keys = options.keys ?? (await FileKeyStore.open(join(runtime.node().dataDirectory, "keys.json")));
     runtime.sandboxes.limitTeams((team) => keys.quotas.get(team));
     const keyring = new Keyring(keys, options.apiKey);
     const isApiKey = (text: string): boolean => keyring.callerOf(text) !== undefined;
-    const control = await createControlPlane({ runtime, domain }, keyring, logger);
+    const control = await createControlPlane({ runtime, domain, cluster }, keyring, logger);
     this.#resources.defer(() => control.close());
     const data = createDataPlane(runtime.sandboxes, logger, { isApiKey });
     this.#resources.defer(() => data.close());
+    // The node has said once why it refuses.
+    const quiet = logger.child({}, { level: "silent" });
+    const refusalOf = (request: IncomingMessage, isControl: boolean): ErrorBody | undefined => {
+      try {
+        front?.check(request, { control: isControl });
+        return undefined;
+      } catch (error) {
+        return errorBody(error, quiet);
+      }
+    };
     this.#ready.resolve({
       request: (request, response) => {
-        if (data.handles(request)) return void data.handle(request, response);
-        control.routing(request, response);
+        const isData = data.handles(request);
+        const refusal = refusalOf(request, !isData);
+        if (refusal) {
+          const headers = { ...retryHeaders(refusal), "content-type": "application/json" };
+          response.writeHead(refusal.code, headers).end(JSON.stringify(refusal));
+        } else if (isData) void data.handle(request, response);
+        else if (!front?.serve(request, response)) control.routing(request, response);
       },
       upgrade: (request, socket, head) => {
-        if (data.handles(request)) return void data.upgrade(request, socket, head);
-        socket.end("HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
+        const status = data.handles(request) ? refusalOf(request, false)?.code : 400;
+        if (status === undefined) return void data.upgrade(request, socket, head);
+        socket.end(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n`);
       },
     });
   }
 
-  /** Cuts every connection. */
+  /** Cuts every connection, and goes on listening. */
+  disconnect(): void {
+    for (const socket of this.#sockets) socket.destroy();
+  }
+
   async [Symbol.asyncDispose](): Promise<void> {
     this.#http.close();
-    for (const socket of this.#sockets) socket.destroy();
+    this.disconnect();
     await this.#resources.disposeAsync();
   }
 }

@@ -26,6 +26,7 @@ export function startHousekeeping(
   background.every(COLLECT_MS, "collect garbage", () =>
     background.abandonable(collector.collect({ expiry, keepCopies: true })),
   );
+  if (store.ownership.enabled) background.every(SWEEP_MS, "tell the cluster of changes", () => store.ownership.retry());
   if (!store.shared) return;
   background.every(REFRESH_MS, "read the repository", async () => {
     const startedAt = performance.now();

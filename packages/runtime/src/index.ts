@@ -1,9 +1,13 @@
+export { Background } from "./async/background.ts";
+export { KeyedQueue } from "./async/keyed-queue.ts";
 export type { Builds } from "./builds/builds.ts";
 export type { BuildLogEntry } from "./builds/log.ts";
 export type { BuildPlan, Stage as BuildStage, Step as BuildStep } from "./builds/plan.ts";
 export type { BuildInfo } from "./builds/records.ts";
+export type { Coordinator, ForkShare, Found, Holding } from "./cluster/coordinator.ts";
 export { codeOf, messageOf, RuntimeError, type RuntimeErrorCode } from "./errors.ts";
 export * from "./guest/index.ts";
+export { newId } from "./ids.ts";
 export type { Safety, SandboxInfo, SnapshotInfo } from "./info.ts";
 export type { ColdRequest, CreateRequest, ImageDrive, SandboxOptions } from "./lifecycle/creation.ts";
 export type { Extension, ExtensionParams, ExtensionStart } from "./lifecycle/extension.ts";

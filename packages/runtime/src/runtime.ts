@@ -7,6 +7,7 @@ import { appTemplates } from "./apps/templates.ts";
 import { Background } from "./async/background.ts";
 import { waitAtMost } from "./async/settle.ts";
 import { Builds } from "./builds/builds.ts";
+import { Member } from "./cluster/member.ts";
 import { blobsOf } from "./content.ts";
 import { Capacity, type CapacityOptions } from "./density/capacity.ts";
 import { Pressure } from "./density/pressure.ts";
@@ -68,6 +69,8 @@ export interface RuntimeOptions extends CapacityOptions {
   readonly bootArgumentPrefixes?: readonly string[];
   /** What sandboxes may mount together: `[TEAM/]NAME=DIRECTORY` or `[TEAM/]NAME=s3://BUCKET[/PREFIX]`. */
   readonly workspaces?: readonly string[];
+  /** It is a node of a cluster, which `cluster.attach` connects it to. A data directory that has joined one stays so. */
+  readonly clustered?: boolean;
   readonly logger?: Logger;
 }
 
@@ -96,6 +99,7 @@ export class Runtime implements AsyncDisposable {
   readonly snapshots: Library;
   readonly volumes: Volumes;
   readonly builds: Builds;
+  readonly cluster: Member;
   /** What runs the guests, and why. */
   readonly vmmSummary: string;
   readonly networkSummary: string;
@@ -112,6 +116,7 @@ export class Runtime implements AsyncDisposable {
     this.snapshots = new Library(parts);
     this.volumes = parts.volumes;
     this.builds = new Builds(parts);
+    this.cluster = new Member(parts);
     this.vmmSummary = parts.host.vmm.summary;
     this.networkSummary = parts.host.network.summary;
   }
@@ -128,7 +133,7 @@ export class Runtime implements AsyncDisposable {
     await using resources = new AsyncDisposableStack();
     const vmm = await openVmm({ choice: options.vmm, cacheDirectory: defaultCacheDirectory() });
     const directory = resources.use(DataDirectory.lock(options.dataDirectory));
-    const store = await openStore(directory, options.repository, resources);
+    const store = await openStore(directory, options.repository, resources, options);
     const network = resources.use(await Network.open({ ...options.network, directory: directory.network, logger }));
     const daemon = await BlockDaemon.start({ directory: directory.block, cacheBytes: options.cacheBytes });
     resources.defer(async () => ((await daemon.list()).length > 0 ? daemon[Symbol.asyncDispose]() : daemon.shutdown()));

@@ -9,27 +9,23 @@ const LOOK_UPS_MAX = 32;
 
 const KEYS = folder("keys", keyRecordSchema);
 const QUOTAS = folder("quotas", quotaSchema);
-/** Each node's own key, by node. */
-export const NODE_KEYS = folder("node-keys", keyRecordSchema);
 
 /** The cluster's keys and quotas. What it has seen stays in force while etcd is down. */
 export class EtcdKeyStore implements KeyStore, AsyncDisposable {
   readonly #etcd: Etcd;
   readonly #keys: Mirror<KeyRecord>;
-  readonly #nodeKeys: Mirror<KeyRecord>;
   readonly #quotas: Mirror<Quota>;
   #lookUps = 0;
 
   constructor(etcd: Etcd, onQuota?: (team: string) => void) {
     this.#etcd = etcd;
     this.#keys = new Mirror(etcd, KEYS);
-    this.#nodeKeys = new Mirror(etcd, NODE_KEYS);
     this.#quotas = new Mirror(etcd, QUOTAS, { onChange: onQuota });
   }
 
   /** Resolves once it has read them all. */
   get ready(): Promise<unknown> {
-    return Promise.all([this.#keys.ready, this.#nodeKeys.ready, this.#quotas.ready]);
+    return Promise.all([this.#keys.ready, this.#quotas.ready]);
   }
 
   get keys(): ReadonlyMap<string, KeyRecord> {
@@ -40,12 +36,8 @@ export class EtcdKeyStore implements KeyStore, AsyncDisposable {
     return this.#quotas.values;
   }
 
-  find(id: string): KeyRecord | undefined {
-    return this.keys.get(id) ?? this.#nodeKeys.values.values().find((record) => record.id === id);
-  }
-
   async catchUp(id: string): Promise<void> {
-    if (!this.#keys.listed || !this.#nodeKeys.listed) throw etcdUnavailable();
+    if (!this.#keys.listed) throw etcdUnavailable();
     if (!this.#etcd.reachable || this.#lookUps >= LOOK_UPS_MAX) return;
     this.#lookUps++;
     const entry = await this.#etcd.get(KEYS, id).catch(() => undefined);
@@ -76,6 +68,6 @@ export class EtcdKeyStore implements KeyStore, AsyncDisposable {
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
-    for (const mirror of [this.#keys, this.#nodeKeys, this.#quotas]) await mirror[Symbol.asyncDispose]();
+    for (const mirror of [this.#keys, this.#quotas]) await mirror[Symbol.asyncDispose]();
   }
 }

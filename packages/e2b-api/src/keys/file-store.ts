@@ -75,10 +75,6 @@ export class FileKeyStore implements KeyStore {
     return this.#contents.quotas;
   }
 
-  find(id: string): KeyRecord | undefined {
-    return this.keys.get(id);
-  }
-
   setKey(id: string, record: KeyRecord | undefined): Promise<void> {
     return this.#change(({ keys }) => (record ? keys.set(id, record) : keys.delete(id)));
   }

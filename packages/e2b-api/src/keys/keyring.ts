@@ -11,27 +11,29 @@ const idOf = (digest: Buffer): string => digest.toString("hex", 0, ID_BYTES);
 
 type Holder = Pick<KeyRecord, "team" | "admin" | "name">;
 
-/** By default as a server's own. */
-export function recordOfKey(key: string, holder: Holder = { team: DEFAULT_TEAM, admin: true, name: "" }): KeyRecord {
+function recordOfKey(key: string, holder: Holder): KeyRecord {
   const digest = digestOf(key);
   const suffix = key.slice(-SUFFIX_CHARACTERS);
   return { id: idOf(digest), digest: digest.toString("hex"), suffix, ...holder, createdAt: Date.now() };
 }
 
+export const recordOfServerKey = (key: string, name: string): KeyRecord =>
+  recordOfKey(key, { team: DEFAULT_TEAM, admin: true, name });
+
 /** Makes and recognises keys: the stored ones, and the server's own, which is an admin key. */
 export class Keyring {
   readonly store: KeyStore;
-  readonly #serverDigest: Buffer | undefined;
+  readonly #serverDigest: Buffer;
 
-  constructor(store: KeyStore, serverKey?: string) {
+  constructor(store: KeyStore, serverKey: string) {
     this.store = store;
-    this.#serverDigest = serverKey === undefined ? undefined : digestOf(serverKey);
+    this.#serverDigest = digestOf(serverKey);
   }
 
   callerOf(key: string): Caller | undefined {
     const digest = digestOf(key);
-    if (this.#serverDigest && timingSafeEqual(digest, this.#serverDigest)) return { team: DEFAULT_TEAM, admin: true };
-    const record = this.store.find(idOf(digest));
+    if (timingSafeEqual(digest, this.#serverDigest)) return { team: DEFAULT_TEAM, admin: true };
+    const record = this.store.keys.get(idOf(digest));
     if (!record || !timingSafeEqual(digest, Buffer.from(record.digest, "hex"))) return undefined;
     return { team: record.team, admin: record.admin };
   }
@@ -46,7 +48,7 @@ export class Keyring {
   async create(holder: Holder): Promise<{ key: string; record: KeyRecord }> {
     const key = `e2b_${randomBytes(20).toString("hex")}`;
     const record = recordOfKey(key, holder);
-    if (this.store.find(record.id)) return this.create(holder);
+    if (this.store.keys.has(record.id)) return this.create(holder);
     await this.store.setKey(record.id, record);
     return { key, record };
   }

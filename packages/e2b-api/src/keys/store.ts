@@ -26,8 +26,6 @@ export interface KeyStore {
   readonly keys: ReadonlyMap<string, KeyRecord>;
   /** By team. */
   readonly quotas: ReadonlyMap<string, Quota>;
-  /** May also know keys that are not listed, and cannot be revoked. */
-  find(id: string): KeyRecord | undefined;
   /** For a store that others write too: reads a key that may have been made a moment ago. */
   catchUp?(id: string): Promise<void>;
   /** `undefined` deletes. */

@@ -25,42 +25,69 @@ export class PauseClaims {
     for (const id of this.#host.store.database.metaSuffixes(CLAIMING)) this.#release(id);
   }
 
-  /** Runs `work` with the sole right to the sandbox's pause. Gives false if another server has that. */
-  async withPause(sandbox: SandboxRecord, work: (pause: SnapshotRecord) => Promise<void>): Promise<boolean> {
-    const { database, removals, repository, snapshots, blobs, transfers } = this.#host.store;
+  /**
+   * Runs `work` with the sole right to the sandbox's pause. Gives false if another server has that. `next` is what the
+   * sandbox is about to be, if anything.
+   */
+  async withPause(
+    sandbox: SandboxRecord,
+    next: SandboxRecord | undefined,
+    work: (pause: SnapshotRecord) => Promise<void>,
+  ): Promise<boolean> {
+    const { removals, snapshots, blobs, ownership } = this.#host.store;
     const id = sandbox.standing.state === "paused" ? sandbox.standing.snapshotId : "";
     return removals.turns.run(id, async () => {
       const pause = snapshots.get(id);
       if (!pause) return false;
       using _lease = blobs.lease(blobsOf(pause.content));
-      await using undo = new AsyncDisposableStack();
-      if (pause.offered) {
-        const key = documentKey(pause);
-        database.setMeta(CLAIMING + id, "");
-        undo.defer(() => this.#release(id));
-        const [held, claimed] = await allOrFirstFailure([
-          transfers.hold(blobsOf(pause.content), key, this.#host.background.signal),
-          repository.claim(id).then(async (won) => ({ won, offered: await repository.objects.has(key) })),
-        ]);
-        if (held && claimed.offered && !claimed.won) {
-          const claim = `${repository.objects.description}/${keys.claim(id)}`;
-          throw sandboxNotFound(
-            sandbox.id,
-            `Another server is taking it. If that one is gone for good, delete ${claim}.`,
-          );
-        }
-        if (!held || !claimed.offered) {
-          await repository.checkIdentity();
-          this.#catalog.forgetPause(pause);
-          return false;
-        }
+      await using claim = new AsyncDisposableStack();
+      if (
+        pause.offered &&
+        !(await (ownership.enabled ? this.#claimInCluster(pause, next, claim) : this.#claim(pause, claim)))
+      ) {
+        this.#catalog.forgetPause(pause);
+        return false;
       }
       await work(pause);
-      undo.move();
-      // Whatever is left of the claim is now among the removals.
-      if (pause.offered) this.#release(id);
+      // Nobody could take it, so the cluster can be told afterwards.
+      if (!pause.offered) void ownership.announce(sandbox.id);
       return true;
     });
+  }
+
+  async #claim(pause: SnapshotRecord, claim: AsyncDisposableStack): Promise<boolean> {
+    const { database, repository } = this.#host.store;
+    const { id, sandboxId = "" } = pause;
+    database.setMeta(CLAIMING + id, "");
+    // If the pause was used, whatever is left of the claim is by then among the removals.
+    claim.defer(() => this.#release(id));
+    const [held, claimed] = await allOrFirstFailure([
+      this.#hold(pause),
+      repository.claim(id).then(async (won) => ({ won, offered: await repository.objects.has(documentKey(pause)) })),
+    ]);
+    if (held && claimed.offered && !claimed.won) {
+      const place = `${repository.objects.description}/${keys.claim(id)}`;
+      throw sandboxNotFound(sandboxId, `Another server is taking it. If that one is gone for good, delete ${place}.`);
+    }
+    if (!held || !claimed.offered) await repository.checkIdentity();
+    return held && claimed.offered;
+  }
+
+  async #claimInCluster(
+    pause: SnapshotRecord,
+    next: SandboxRecord | undefined,
+    claim: AsyncDisposableStack,
+  ): Promise<boolean> {
+    const [own] = await allOrFirstFailure([
+      this.#host.store.ownership.intend(pause.sandboxId ?? "", next).then((intent) => claim.use(intent)),
+      // Its owner alone deletes the document, so a node that owns it need not ask whether the hold came in time.
+      next && this.#hold(pause),
+    ]);
+    return own !== undefined;
+  }
+
+  #hold(pause: SnapshotRecord): Promise<boolean> {
+    return this.#host.store.transfers.hold(blobsOf(pause.content), documentKey(pause), this.#host.background.signal);
   }
 
   /** Puts a pause back on offer after an attempt on it failed, however long the repository is out of reach. */

@@ -50,6 +50,9 @@ export function enforceDeadlines({ store, background }: Host, transitions: Trans
       ending.add(id);
       background.retry(`delete sandbox ${id} at the end of its retention`, () => expire(id));
     }
-    for (const id of store.sandboxes.endedBy("lost", Date.now() - LOSS_MEMORY_MS)) store.sandboxes.delete(id);
+    for (const id of store.sandboxes.endedBy("lost", Date.now() - LOSS_MEMORY_MS)) {
+      store.sandboxes.delete(id);
+      void store.ownership.announce(id);
+    }
   });
 }

@@ -20,17 +20,20 @@ const KEYS = ["sandboxes", "cpuCount", "memoryMiB"] as const;
 /** Counts what each team has running or starting. */
 export class Quotas {
   quotaOf: (team: string) => Quota | undefined = () => undefined;
+  /** Called when a share is given back. */
+  onRelease: (team: string) => void = () => {};
   readonly #uses = new Map<string, Use>();
 
   get uses(): ReadonlyMap<string, Required<Quota>> {
     return this.#uses;
   }
 
-  /** Fails with `QUOTA_EXCEEDED`. */
-  take(team: string, shape: Shape): Disposable {
+  /** Fails with `QUOTA_EXCEEDED`. `elsewhere` is what the team uses on other nodes. */
+  take(team: string, shape: Shape, elsewhere: Quota = {}): Disposable {
     const [quota, use, wanted] = [this.quotaOf(team), this.#uses.get(team), { ...shape, sandboxes: 1 }];
     for (const key of KEYS) {
-      const [limit = Number.POSITIVE_INFINITY, used = 0] = [quota?.[key], use?.[key]];
+      const limit = quota?.[key] ?? Number.POSITIVE_INFINITY;
+      const used = (use?.[key] ?? 0) + (elsewhere[key] ?? 0);
       if (used + wanted[key] <= limit) continue;
       throw new RuntimeError(
         "QUOTA_EXCEEDED",
@@ -50,6 +53,7 @@ export class Quotas {
     };
     change(1);
     const share = new DisposableStack();
+    share.defer(() => this.onRelease(team));
     share.defer(() => change(-1));
     return share;
   }

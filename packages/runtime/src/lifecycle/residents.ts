@@ -6,6 +6,8 @@ import { sandboxNotFound } from "./states.ts";
 /** With an ID, the record that the node, and not its owner, paused the sandbox. */
 const SHELVED = "shelved:";
 
+export const shelvedKey = (id: string): string => SHELVED + id;
+
 /**
  * The sandboxes that their owners have running. Each has a share of its team's quota. It also has a machine, unless the
  * node has shelved it: paused it for lack of memory, until its next use or its deadline.
@@ -70,8 +72,8 @@ export class Residents {
 
   /** For the transaction that changes the sandbox's record. `noteShelved`, `add` or `remove` follows once that has committed. */
   recordShelved(id: string, shelved: boolean): void {
-    if (shelved) this.#database.setMeta(SHELVED + id, "");
-    else if (this.#shelved.has(id)) this.#database.deleteMeta(SHELVED + id);
+    if (shelved) this.#database.setMeta(shelvedKey(id), "");
+    else if (this.#shelved.has(id)) this.#database.deleteMeta(shelvedKey(id));
   }
 
   noteShelved(id: string): void {

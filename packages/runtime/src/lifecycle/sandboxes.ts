@@ -1,3 +1,4 @@
+import { type Fork, readSeed, spreadFork } from "../cluster/forks.ts";
 import { blobsOf, type Content } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
@@ -131,6 +132,7 @@ export class Sandboxes {
     return inTurn(this.#parts, memory ? "pause" : "pause-disk", id, async (record) => {
       if (record.standing.state === "paused") transitions.unshelve(id);
       else await transitions.pause(record, { memory });
+      await this.#settle(record);
       return this.get(id);
     });
   }
@@ -219,7 +221,11 @@ export class Sandboxes {
   }
 
   async kill(id: string): Promise<void> {
-    await inTurn(this.#parts, "kill", id, async (record) => (await this.#parts.transitions.kill(record)) || undefined);
+    await inTurn(this.#parts, "kill", id, async (record) => {
+      if (!(await this.#parts.transitions.kill(record))) return undefined;
+      await this.#settle(record);
+      return true;
+    });
   }
 
   /** The sandbox runs on. A name moves from the snapshot that had it. */
@@ -228,14 +234,17 @@ export class Sandboxes {
     options: { readonly name?: string; readonly memory?: boolean } = {},
   ): Promise<SnapshotInfo> {
     const { host, transitions, publisher } = this.#parts;
-    const { snapshots } = host.store;
+    const { snapshots, ownership } = host.store;
     const name = options.name === undefined ? undefined : checkedName(options.name);
     return inTurn(this.#parts, "snapshot", id, async (record) => {
       const head = { id: newId(), kind: "snapshot", sandboxId: id, durability: "captured", offered: false } as const;
+      // What another node would restore: the same layers, with the sandbox's settings.
+      const checkpointId = ownership.restores(record) ? newId() : undefined;
       let info: SnapshotInfo | undefined;
       await transitions.capture(record, { memory: options.memory ?? true, wholeDisk: true }, (content) => {
         const snapshot = { ...head, team: record.settings.team, createdAt: Date.now(), content };
         snapshots.insert(snapshot);
+        if (checkpointId) snapshots.insert({ ...snapshot, id: checkpointId, kind: "pause", team: undefined });
         if (name !== undefined) snapshots.bind(name, snapshot.id);
         info = describeSnapshot(host.store, publisher, snapshot);
       });
@@ -266,9 +275,25 @@ export class Sandboxes {
       const { link } = transitions.residents.machineOf(id).footprint;
       return captured && { content: captured, settings: withResolvedNames(record.settings, link) };
     });
+    const fork = { content, settings, count, timeoutMs };
+    return await spreadFork(host, fork, (count) => this.#startChildren({ ...fork, count }));
+  }
+
+  /** Starts children of another node's fork, and gives those that started. */
+  async forkFrom(seed: string, count: number, timeoutMs: number): Promise<SandboxInfo[]> {
+    using lease = this.#parts.host.store.blobs.lease();
+    const fork = {
+      ...(await readSeed(this.#parts, seed, lease)),
+      count: Math.min(count, FORK_CHILDREN_MAX),
+      timeoutMs,
+    };
+    return (await this.#startChildren(fork)).flatMap((child) => (child.status === "fulfilled" ? [child.value] : []));
+  }
+
+  #startChildren({ content, settings, count, timeoutMs }: Fork): Promise<PromiseSettledResult<SandboxInfo>[]> {
     const startChild = async (): Promise<SandboxInfo> =>
-      this.#described(await transitions.create({ content, settings: childSettings(settings), timeoutMs }));
-    return await Promise.allSettled(Array.from({ length: count }, startChild));
+      this.#described(await this.#parts.transitions.create({ content, settings: childSettings(settings), timeoutMs }));
+    return Promise.allSettled(Array.from({ length: count }, startChild));
   }
 
   #resume(record: SandboxRecord, { timeoutMs, memory = true, onTimeout }: ResumeOptions): Promise<boolean> {
@@ -277,7 +302,15 @@ export class Sandboxes {
   }
 
   #setDeadline(record: SandboxRecord, endsAt: number): void {
-    if (endsAt !== record.endsAt) this.#parts.host.store.sandboxes.update({ ...record, endsAt });
+    const { sandboxes, ownership } = this.#parts.host.store;
+    if (endsAt === record.endsAt) return;
+    sandboxes.update({ ...record, endsAt });
+    if (record.standing.state === "paused" || ownership.restores(record)) void ownership.announce(record.id);
+  }
+
+  /** So that the caller's next start, on any node, finds the share free. */
+  #settle({ settings }: SandboxRecord): Promise<void> {
+    return this.#parts.host.store.ownership.coordinator.settle(settings.team);
   }
 
   #describe(record: SandboxRecord): SandboxInfo | undefined {

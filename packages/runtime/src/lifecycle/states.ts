@@ -35,6 +35,11 @@ export function sandboxNotFound(id: string, why?: string): RuntimeError {
   return new RuntimeError("SANDBOX_NOT_FOUND", `The sandbox ${shown} was not found. ${why ?? "See 'varve ls'."}`);
 }
 
+export function sandboxMoved(id: string, node?: string): RuntimeError {
+  const message = `The sandbox ${id} is on another node. Send the request to a gateway.`;
+  return Object.assign(new RuntimeError("SANDBOX_MOVED", message), { node });
+}
+
 export function sandboxPaused(id: string): RuntimeError {
   return new RuntimeError("SANDBOX_PAUSED", `The sandbox ${id} is paused. Resume it first.`);
 }

@@ -1,6 +1,6 @@
 import { KeyedQueue } from "../async/keyed-queue.ts";
 import type { Content } from "../content.ts";
-import type { RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import { newId } from "../ids.ts";
 import type { Host } from "../machine/host.ts";
 import type { CaptureOptions, Machine } from "../machine/machine.ts";
@@ -18,7 +18,7 @@ import { recordLoss } from "./loss.ts";
 import { Quotas } from "./quotas.ts";
 import { Residents } from "./residents.ts";
 import { Starter, type StartOptions } from "./starter.ts";
-import { sandboxNotFound, sandboxPaused } from "./states.ts";
+import { sandboxMoved, sandboxNotFound, sandboxPaused } from "./states.ts";
 
 export interface Birth extends StartOptions {
   readonly content: Content;
@@ -69,12 +69,16 @@ export class Transitions {
 
   /** Takes over what else an earlier server left: the sandboxes that it had shelved, and its claims. */
   takeOver(): void {
-    const { sandboxes, snapshots } = this.#host.store;
-    for (const id of this.residents.shelved()) {
-      const [sandbox, [pause]] = [sandboxes.get(id), snapshots.pausesOf(id)];
-      if (sandbox && pause) this.residents.add(id, { share: this.quotas.count(sandbox.settings.team, pause.content) });
-    }
+    for (const id of this.residents.shelved()) this.adoptShelved(id);
     this.#claims.releaseStale();
+  }
+
+  /** Counts a sandbox that the records say is shelved. */
+  adoptShelved(id: string): void {
+    const { sandboxes, snapshots } = this.#host.store;
+    const [sandbox, [pause]] = [sandboxes.get(id), snapshots.pausesOf(id)];
+    if (sandbox && pause) this.residents.add(id, { share: this.quotas.count(sandbox.settings.team, pause.content) });
+    this.residents.noteShelved(id);
   }
 
   /** The caller keeps the content's blobs meanwhile. */
@@ -96,7 +100,7 @@ export class Transitions {
   async #create(birth: Birth): Promise<SandboxRecord> {
     const { content, settings, timeoutMs } = birth;
     await using undo = new AsyncDisposableStack();
-    const share = undo.use(this.quotas.take(settings.team, content));
+    const share = undo.use(await this.#admit(settings, content));
     const warm = birth.takeWarm?.();
     // A warm VM may have died unnoticed. If the snapshot is to blame, a new one will say so.
     const woken = warm && (await this.#starter.wake(warm, settings)) ? warm : undefined;
@@ -108,6 +112,8 @@ export class Transitions {
     const now = Date.now();
     const standing = { state: "running", machineId: machine.id } as const;
     const record = { id, startedAt: now, endsAt: now + timeoutMs, settings, standing };
+    using intent = await this.#host.store.ownership.intend(id, record, { isNew: true });
+    if (!intent) throw new RuntimeError("CONFLICT", `The cluster has a sandbox ${id} already. Try again.`);
     this.#host.store.sandboxes.insert(record);
     undo.move();
     this.#own(id, machine, share);
@@ -147,6 +153,7 @@ export class Transitions {
       this.residents.remove(sandbox.id);
       this.journal.log(sandbox.id, "Sandbox paused");
     }
+    void this.#host.store.ownership.announce(sandbox.id);
     // The kernel takes as long to free a VM as the capture took. The caller need not wait, but the next operation does.
     const freeing = this.#destroyMachine(sandbox.id, sandboxPaused(sandbox.id));
     this.#host.background.run("free a paused sandbox's VM", () => freeing.then(() => this.#publisher.enqueue(id)));
@@ -160,13 +167,13 @@ export class Transitions {
    */
   renewPause(sandbox: SandboxRecord, settings: Settings): Promise<boolean> {
     const { database, snapshots, sandboxes } = this.#host.store;
-    return this.#claims.withPause(sandbox, async (earlier) => {
+    return this.#withPause(sandbox, { ...sandbox, standing: { state: "paused", snapshotId: "" } }, async (earlier) => {
       const pause = { ...earlier, id: newId(), createdAt: Date.now(), durability: "captured", offered: false } as const;
       const endsAt = this.residents.isShelved(sandbox.id) ? sandbox.endsAt : pause.createdAt;
       database.transaction(() => {
         snapshots.insert(pause);
         if (earlier.durability === "captured") snapshots.remove(earlier);
-        else snapshots.withdraw(earlier);
+        else this.#withdraw(earlier);
         sandboxes.update({ ...sandbox, settings, endsAt, standing: { state: "paused", snapshotId: pause.id } });
       });
       this.#publisher.enqueue(pause.id);
@@ -182,6 +189,22 @@ export class Transitions {
       this.residents.recordShelved(id, false);
     });
     this.residents.remove(id);
+    void this.#host.store.ownership.announce(id);
+  }
+
+  /** Forgets a sandbox that is another node's now, and ends its VM. `dropPauses` is part of the same transaction. */
+  async disown(id: string, dropPauses: (sandbox: SandboxRecord) => void): Promise<void> {
+    const { database, sandboxes } = this.#host.store;
+    const sandbox = sandboxes.get(id);
+    if (!sandbox) return;
+    database.transaction(() => {
+      dropPauses(sandbox);
+      sandboxes.delete(id);
+      this.residents.recordShelved(id, false);
+    });
+    this.residents.remove(id);
+    if (this.residents.find(id)) await this.#destroyMachine(id, sandboxMoved(id));
+    this.journal.forget(id);
   }
 
   capture(sandbox: SandboxRecord, options: CaptureOptions, commit: (content: Content) => void): Promise<void> {
@@ -197,10 +220,12 @@ export class Transitions {
     // Reading needs no claim, and can go on during the claim's round trips.
     const [latest] = snapshots.pausesOf(id);
     if (latest?.offered) this.#host.prefetcher.fetch(contentOf(latest));
-    return this.#claims.withPause(sandbox, async (pause) => {
-      const shelved = this.residents.isShelved(id);
+    const shelved = this.residents.isShelved(id);
+    const endsAtFrom = (now: number): number => Math.max(shelved ? sandbox.endsAt : 0, now + timeoutMs);
+    const next = { ...sandbox, endsAt: endsAtFrom(Date.now()), standing: { state: "running", machineId: "" } } as const;
+    return this.#withPause(sandbox, next, async (pause) => {
       await using undo = new AsyncDisposableStack();
-      const share = shelved ? undefined : undo.use(this.quotas.take(settings.team, pause.content));
+      const share = shelved ? undefined : undo.use(await this.#admit(settings, pause.content));
       const start = async (content: Content): Promise<Machine> => {
         const started = await this.#starter.start(id, settings, content, { urgent: shelved });
         // Here, since its volumes may yet fail.
@@ -208,9 +233,9 @@ export class Transitions {
         return started;
       };
       const machine = undo.use(await this.mounts.resume({ id, team: settings.team }, contentOf(pause), start));
-      const endsAt = Math.max(shelved ? sandbox.endsAt : 0, Date.now() + timeoutMs);
+      const endsAt = endsAtFrom(Date.now());
       database.transaction(() => {
-        snapshots.withdraw(snapshots.get(pause.id) ?? pause);
+        this.#withdraw(snapshots.get(pause.id) ?? pause);
         sandboxes.update({ ...sandbox, endsAt, standing: { state: "running", machineId: machine.id } });
         this.residents.recordShelved(id, false);
       });
@@ -222,7 +247,7 @@ export class Transitions {
 
   /** Gives false, and forgets the sandbox, if another server has resumed it. */
   async kill(sandbox: SandboxRecord): Promise<boolean> {
-    const { database, snapshots, sandboxes } = this.#host.store;
+    const { database, snapshots, sandboxes, ownership } = this.#host.store;
     const { id } = sandbox;
     const erase = (): void => {
       database.transaction(() => {
@@ -234,7 +259,7 @@ export class Transitions {
     };
     using _journal = { [Symbol.dispose]: () => sandboxes.get(id) ?? this.journal.forget(id) };
     if (sandbox.standing.state === "paused") {
-      return await this.#claims.withPause(sandbox, async ({ content }) => {
+      return await this.#withPause(sandbox, undefined, async ({ content }) => {
         erase();
         await this.mounts.ended(id, content);
       });
@@ -242,7 +267,7 @@ export class Transitions {
     const machine = this.residents.machineOf(id);
     await this.mounts.beforeKill(machine);
     erase();
-    await this.#destroyMachine(id, sandboxNotFound(id, "It was killed."));
+    await Promise.all([this.#destroyMachine(id, sandboxNotFound(id, "It was killed.")), ownership.announce(id)]);
     await this.mounts.ended(id, machine.content);
     return true;
   }
@@ -250,6 +275,26 @@ export class Transitions {
   /** Lets go of every VM. They run on. */
   releaseAll(reason: RuntimeError): void {
     for (const [id] of this.residents.entries()) this.residents.takeMachine(id).release(reason);
+  }
+
+  #admit({ team }: Settings, content: Content): Promise<Disposable> {
+    const { coordinator } = this.#host.store.ownership;
+    return coordinator.admit(team, (elsewhere) => this.quotas.take(team, content, elsewhere));
+  }
+
+  async #withPause(
+    sandbox: SandboxRecord,
+    next: SandboxRecord | undefined,
+    work: (pause: SnapshotRecord) => Promise<void>,
+  ): Promise<boolean> {
+    const done = await this.#claims.withPause(sandbox, next, work);
+    if (!done && this.residents.isShelved(sandbox.id)) this.unshelve(sandbox.id);
+    return done;
+  }
+
+  /** In a cluster the pause stays published, as what remains if the node dies. */
+  #withdraw(pause: SnapshotRecord): void {
+    if (!this.#host.store.ownership.enabled) this.#host.store.snapshots.withdraw(pause);
   }
 
   /** Makes `machine` the running sandbox's, and watches it. */

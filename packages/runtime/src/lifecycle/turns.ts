@@ -1,3 +1,4 @@
+import { takeIfFree } from "../cluster/takeover.ts";
 import type { Host } from "../machine/host.ts";
 import type { Catalog } from "../snapshots/catalog.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
@@ -11,10 +12,11 @@ export interface TurnParts {
 }
 
 /** Also finds a sandbox that another server paused. */
-export async function recordOf({ host, catalog }: TurnParts, id: string): Promise<SandboxRecord | undefined> {
+export async function recordOf(parts: TurnParts, id: string): Promise<SandboxRecord | undefined> {
+  const { host, catalog } = parts;
   const known = host.store.sandboxes.get(id);
   if (known) return known;
-  await catalog.findPaused(id);
+  await (host.store.ownership.enabled ? takeIfFree(parts, id) : catalog.findPaused(id));
   return host.store.sandboxes.get(id);
 }
 

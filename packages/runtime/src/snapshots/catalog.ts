@@ -3,17 +3,19 @@ import pLimit from "p-limit";
 import type { Background } from "../async/background.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import { BuildRecords } from "../builds/records.ts";
-import { type Content, mapBlobs } from "../content.ts";
+import { blobsOf, type Content, mapBlobs } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { ID_PATTERN } from "../ids.ts";
 import {
   keys,
   lastPart,
+  type PausedDocument,
   type PublishedBlob,
   parseBindingKey,
   pausedDocumentSchema,
   snapshotDocumentSchema,
 } from "../repository/documents.ts";
+import type { Lease } from "../store/blobs.ts";
 import { canonicalName, splitName, TEMPLATE_ID_PATTERN, templateIdOf } from "../store/names.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";
 import type { Store } from "../store/store.ts";
@@ -93,6 +95,25 @@ export class Catalog {
     }
   }
 
+  /** Records a published pause and its sandbox. Call it in a transaction. */
+  insertPaused(sandboxId: string, id: string, document: PausedDocument, endsAt = document.createdAt): void {
+    const { snapshots, sandboxes } = this.#store;
+    const { createdAt, startedAt, settings } = document;
+    const content = this.importContent(document.content);
+    snapshots.insert({ id, kind: "pause", sandboxId, createdAt, durability: "published", offered: true, content });
+    sandboxes.insert({ id: sandboxId, startedAt, endsAt, settings, standing: { state: "paused", snapshotId: id } });
+  }
+
+  /** Without a lease, refer to its blobs in the same transaction. */
+  importContent(published: Content<PublishedBlob>, lease?: Lease): Content {
+    const { database, blobs } = this.#store;
+    return database.transaction(() => {
+      const content = mapBlobs(published, (blob, kind) => blobs.import(blob, kind));
+      if (lease) blobs.pin(lease.id, blobsOf(content));
+      return content;
+    });
+  }
+
   /** Forgets a pause that another server has taken. */
   forgetPause(pause: SnapshotRecord): void {
     const { database, snapshots, sandboxes } = this.#store;
@@ -119,6 +140,12 @@ export class Catalog {
     return this.#refreshing;
   }
 
+  /** Sees all that the repository had before this call. */
+  async refreshAnew(): Promise<void> {
+    await this.#refreshing?.catch(() => {});
+    await this.refresh();
+  }
+
   /** A build's ID serves as a tag, for as long as the build has another. */
   #ofBuild(template: string, buildId: string): SnapshotRecord | undefined {
     if (!UUID.test(buildId)) return undefined;
@@ -136,13 +163,15 @@ export class Catalog {
     // Read first: what is published during the listing may be missing from it.
     const documents = snapshots.publishedKeys();
     const bindings = new Map(snapshots.publishedBindings().map((binding) => [keys.binding(binding), binding]));
-    const folders = await Promise.all(["snapshots/", "paused/", "names/"].map((name) => repository.objects.list(name)));
+    // In a cluster a paused sandbox has one owner, and etcd says which.
+    const listed = ["snapshots/", "names/", ...(this.#store.ownership.enabled ? [] : ["paused/"])];
+    const folders = await Promise.all(listed.map((name) => repository.objects.list(name)));
     await repository.checkIdentity();
     const present = new Set(folders.flat().map(({ key }) => key));
 
     for (const [key, binding] of bindings) if (!present.has(key)) snapshots.forgetBinding(binding);
     for (const [key, id] of documents) {
-      if (present.has(key)) continue;
+      if (present.has(key) || !listed.some((name) => key.startsWith(name))) continue;
       this.#markedAt.delete(id);
       await removals.turns.run(id, () => {
         const snapshot = snapshots.get(id);
@@ -176,7 +205,7 @@ export class Catalog {
       const document = await repository.read(key, snapshotDocumentSchema);
       if (!document) return;
       database.transaction(() => {
-        const content = this.#importContent(document.content);
+        const content = this.importContent(document.content);
         snapshots.insert({ ...document, id, durability: "published", offered: false, content });
       });
     });
@@ -190,24 +219,14 @@ export class Catalog {
   }
 
   #importPause(key: string): Promise<void> {
-    const { database, repository, snapshots, sandboxes, removals } = this.#store;
+    const { database, repository, sandboxes, removals } = this.#store;
     const [, sandboxId, id] = key.split("/");
     const isKnown = (): boolean => sandboxes.get(sandboxId) !== undefined || removals.has(key);
     return removals.turns.run(key, async () => {
       const document = isKnown() ? undefined : await repository.read(key, pausedDocumentSchema);
       if (!document || isKnown()) return;
-      const { createdAt, startedAt, settings } = document;
-      database.transaction(() => {
-        const content = this.#importContent(document.content);
-        snapshots.insert({ id, kind: "pause", sandboxId, createdAt, durability: "published", offered: true, content });
-        const standing = { state: "paused", snapshotId: id } as const;
-        sandboxes.insert({ id: sandboxId, startedAt, endsAt: createdAt, settings, standing });
-      });
+      database.transaction(() => this.insertPaused(sandboxId, id, document));
     });
-  }
-
-  #importContent(content: Content<PublishedBlob>): Content {
-    return mapBlobs(content, (blob, kind) => this.#store.blobs.import(blob, kind));
   }
 }
 

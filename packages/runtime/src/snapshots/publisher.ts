@@ -70,7 +70,7 @@ export class Publisher {
       database.transaction(() => {
         if (snapshots.get(id)?.durability !== "captured") return;
         snapshots.setDurability(id, "synced");
-        if (snapshot.kind === "pause") this.#removeEarlierPauses(snapshot);
+        if (snapshot.kind === "pause") this.#removeEarlierPauses(snapshot, { published: false });
       });
     });
   }
@@ -78,7 +78,11 @@ export class Publisher {
   /** Puts a synced capture in the repository: its blobs, then its document, and then its names. */
   async publish(id: string): Promise<void> {
     const { snapshots } = this.#store;
-    if (!this.#wanted(id)) return;
+    const wanted = this.#wanted(id);
+    if (!wanted) return;
+    // Once a snapshot is safe, a restore must not go back beyond it.
+    if (wanted.kind === "snapshot" && wanted.durability !== "published")
+      await this.#publishCheckpoint(wanted.sandboxId ?? "");
     await this.#compactor.compact(() => snapshots.get(id)?.content);
     await this.#publishes(async () => {
       this.#background.signal.throwIfAborted();
@@ -88,12 +92,23 @@ export class Publisher {
     });
   }
 
-  /** A pause is wanted only while it lasts. */
+  async #publishCheckpoint(sandboxId: string): Promise<void> {
+    const { sandboxes, snapshots, ownership } = this.#store;
+    const [sandbox, [latest]] = [sandboxes.get(sandboxId), snapshots.pausesOf(sandboxId)];
+    if (!sandbox || !latest || !ownership.restores(sandbox)) return;
+    await this.sync(latest.id);
+    await this.publish(latest.id);
+    if (latest.id !== snapshots.pausesOf(sandboxId)[0]?.id) await this.#publishCheckpoint(sandboxId);
+  }
+
+  /** A pause is wanted only while it lasts, or is the one to restore. */
   #wanted(id: string): SnapshotRecord | undefined {
     const snapshot = this.#store.snapshots.get(id);
     if (snapshot?.kind !== "pause") return snapshot;
-    const standing = this.#store.sandboxes.get(snapshot.sandboxId ?? "")?.standing;
-    return standing?.state === "paused" && standing.snapshotId === id ? snapshot : undefined;
+    const { sandboxes, snapshots, ownership } = this.#store;
+    const sandbox = sandboxes.get(snapshot.sandboxId ?? "");
+    if (sandbox?.standing.state === "paused") return sandbox.standing.snapshotId === id ? snapshot : undefined;
+    return sandbox && ownership.restores(sandbox) && snapshots.pausesOf(sandbox.id)[0].id === id ? snapshot : undefined;
   }
 
   async #publishContent(snapshot: SnapshotRecord): Promise<void> {
@@ -114,10 +129,10 @@ export class Publisher {
 
   /**
    * Holds the pause's claim until the records say that it is on offer. Before that this server may resume it without
-   * asking the repository, and no other can.
+   * asking the repository, and no other can. A cluster keeps the claim, against servers that are not its own.
    */
   async #offer(pause: SnapshotRecord, content: object): Promise<void> {
-    const { database, repository, snapshots, sandboxes } = this.#store;
+    const { database, repository, snapshots, sandboxes, ownership } = this.#store;
     const sandbox = sandboxes.get(pause.sandboxId ?? "");
     if (!pause.offered && sandbox) {
       const { startedAt, settings } = sandbox;
@@ -131,8 +146,13 @@ export class Publisher {
       if (!this.#wanted(pause.id)) return;
       snapshots.setOffered(pause.id, true);
       await database.sync();
-      await repository.unclaim(pause.id);
-      snapshots.setDurability(pause.id, "published");
+      if (!ownership.enabled) await repository.unclaim(pause.id);
+      else if (!(await ownership.write(pause.sandboxId ?? ""))) return;
+      database.transaction(() => {
+        if (!snapshots.get(pause.id)) return;
+        snapshots.setDurability(pause.id, "published");
+        this.#removeEarlierPauses(pause, { published: true });
+      });
     });
   }
 
@@ -158,9 +178,10 @@ export class Publisher {
     });
   }
 
-  #removeEarlierPauses({ id, sandboxId = "" }: SnapshotRecord): void {
+  /** One that is on offer in a cluster stays until a later one is published. */
+  #removeEarlierPauses({ id, sandboxId = "" }: SnapshotRecord, { published }: { readonly published: boolean }): void {
     const pauses = this.#store.snapshots.pausesOf(sandboxId);
     for (const pause of pauses.slice(pauses.findIndex((other) => other.id === id) + 1))
-      this.#store.snapshots.remove(pause);
+      if (published || !pause.offered) this.#store.snapshots.remove(pause);
   }
 }

@@ -87,6 +87,10 @@ export class SandboxRecords {
     return this.#database.get<{ count: number }>(`select count(*) as count from ${source}`, ...values)?.count ?? 0;
   }
 
+  idsIn(state: Standing["state"]): string[] {
+    return this.#database.all<{ id: string }>("select id from sandboxes where state = ?", state).map((row) => row.id);
+  }
+
   endedBy(state: "running" | "lost", time: number): string[] {
     const sql = "select id from sandboxes where state = ? and ends_at <= ?";
     return this.#database.all<{ id: string }>(sql, state, time).map((row) => row.id);

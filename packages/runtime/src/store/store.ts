@@ -1,4 +1,5 @@
 import { resolve } from "node:path";
+import { Ownership } from "../cluster/ownership.ts";
 import type { DataDirectory } from "../host/data-directory.ts";
 import { newId } from "../ids.ts";
 import { openObjectStore, Repository } from "../repository/repository.ts";
@@ -27,6 +28,7 @@ export interface Store {
   readonly sandboxes: SandboxRecords;
   readonly machines: MachineRecords;
   readonly checkouts: Checkouts;
+  readonly ownership: Ownership;
 }
 
 /** Without `address`, it takes the repository that the directory had last, or one inside it. */
@@ -34,6 +36,7 @@ export async function openStore(
   directory: DataDirectory,
   address: string | undefined,
   cleanup: AsyncDisposableStack,
+  { clustered = false } = {},
 ): Promise<Store> {
   const database = cleanup.use(new Database(directory.records));
   const named = address === undefined || address.includes("://") ? address : resolve(address);
@@ -54,14 +57,15 @@ export async function openStore(
   const removals = new Removals(database, repository);
   const blobs = new Blobs(database, objects, directory.blobs);
   const parts = { database, repository, removals, blobs };
+  const records = { snapshots: new Snapshots(database, blobs, removals), sandboxes: new SandboxRecords(database) };
   return {
     ...parts,
+    ...records,
     directory,
     shared: chosen !== undefined,
     transfers: new Transfers({ ...parts, scratch: directory.scratch }),
     sweeper: new BlobSweeper(parts),
-    snapshots: new Snapshots(database, blobs, removals),
-    sandboxes: new SandboxRecords(database),
+    ownership: new Ownership({ database, ...records }, clustered),
     machines: new MachineRecords(database, blobs),
     checkouts: new Checkouts(database, blobs),
   };

@@ -1,0 +1,108 @@
+// How a sandbox that another node had comes into this one's records.
+import { blobsOf } from "../content.ts";
+import { ID_PATTERN } from "../ids.ts";
+import { recordLoss } from "../lifecycle/loss.ts";
+import { sandboxMoved, sandboxNotFound } from "../lifecycle/states.ts";
+import type { TurnParts } from "../lifecycle/turns.ts";
+import type { Settings } from "../model.ts";
+import { keys, lastPart, type PausedDocument, pausedDocumentSchema } from "../repository/documents.ts";
+import type { Publisher } from "../snapshots/publisher.ts";
+import type { Holding } from "./coordinator.ts";
+
+interface Remains {
+  readonly id: string;
+  readonly document: PausedDocument;
+}
+
+/** Not the sandbox's own turn, in or out of which a look-up may come. */
+const inArrivalTurn = <T>({ host }: TurnParts, id: string, work: () => Promise<T>): Promise<T> =>
+  host.store.removals.turns.run(keys.pausedFolder(id), work);
+
+async function remainsOf({ host }: TurnParts, sandboxId: string, holding: Holding): Promise<Remains | undefined> {
+  const { repository, removals } = host.store;
+  const id = holding.pause ?? holding.fallback;
+  if (id === undefined || removals.has(keys.paused(sandboxId, id))) return undefined;
+  const document = await repository.read(keys.paused(sandboxId, id), pausedDocumentSchema);
+  if (!document) await repository.checkIdentity();
+  return document && { id, document };
+}
+
+function recordPaused(parts: TurnParts, id: string, remains: Remains, shelvedUntil: number | undefined): void {
+  const { host, catalog, transitions } = parts;
+  host.store.database.transaction(() => {
+    catalog.insertPaused(id, remains.id, remains.document, shelvedUntil);
+    if (shelvedUntil) transitions.residents.recordShelved(id, true);
+  });
+  if (shelvedUntil) transitions.adoptShelved(id);
+  transitions.journal.log(id, "Sandbox taken over from another node");
+  // The other node may have died before it deleted earlier pauses, or bound a later one.
+  const { repository, removals, snapshots, sandboxes, ownership } = host.store;
+  host.background.run("delete a sandbox's stray pauses", async () => {
+    const found = await repository.objects.list(keys.pausedFolder(id));
+    const isStray = (key: string): boolean => !snapshots.get(lastPart(key));
+    // Had another node taken it meanwhile, a stray might be that node's new pause.
+    if (!found.some(({ key }) => isStray(key)) || !sandboxes.get(id) || !(await ownership.write(id))) return;
+    for (const pause of found
+      .map(({ key }) => key)
+      .filter(isStray)
+      .map(lastPart)) {
+      for (const key of [keys.paused(id, pause), keys.claim(pause)]) removals.add(key);
+    }
+  });
+}
+
+/** Takes a sandbox that the records lack, if it is a published pause. Fails if it is another node's, or lost. */
+export async function takeIfFree(parts: TurnParts, id: string): Promise<void> {
+  const { ownership, sandboxes } = parts.host.store;
+  if (!ID_PATTERN.test(id)) return;
+  await inArrivalTurn(parts, id, async () => {
+    const found = sandboxes.get(id) ? undefined : await ownership.coordinator.find(id);
+    if (!found) return;
+    const { holding, own, take } = found;
+    if (holding.state === "lost") throw sandboxNotFound(id, holding.reason);
+    const remains = holding.pause && (own || take) ? await remainsOf(parts, id, holding) : undefined;
+    if (remains && (own || (await take?.()))) recordPaused(parts, id, remains, holding.shelvedUntil);
+    else if (!own) throw sandboxMoved(id, found.node);
+  });
+}
+
+/** Makes what it can of a sandbox whose node is gone, and which the cluster has given to this one. */
+export function inherit(
+  parts: TurnParts & { readonly publisher: Publisher },
+  id: string,
+  cause: string,
+): Promise<void> {
+  const { host, catalog, publisher } = parts;
+  const { ownership, sandboxes, transfers, database } = host.store;
+  return inArrivalTurn(parts, id, async () => {
+    const found = ownership.holdingOf(id) ? undefined : await ownership.coordinator.find(id);
+    if (!found?.own || ownership.holdingOf(id)) return;
+    const { holding } = found;
+    const remains = await remainsOf(parts, id, holding);
+    if (remains && (holding.pause || holding.restoreUntil !== undefined)) {
+      recordPaused(parts, id, remains, (holding.pause ? holding.shelvedUntil : holding.restoreUntil) || undefined);
+      if (!holding.pause) host.logger.warn(`Sandbox ${id} goes back to its last published state. ${cause}`);
+      return await ownership.announce(id);
+    }
+    using lease = host.store.blobs.lease();
+    if (remains) {
+      // The pause's document goes before the snapshot's comes.
+      const blobs = blobsOf(catalog.importContent(remains.document.content, lease));
+      await transfers.hold(blobs, keys.paused(id, remains.id), host.background.signal);
+    }
+    const reason = database.transaction(() => {
+      if (remains) catalog.insertPaused(id, remains.id, remains.document);
+      else sandboxes.insert({ id, startedAt: 0, endsAt: 0, settings: bareSettings(holding), standing: UNKNOWN });
+      const sandbox = sandboxes.get(id);
+      return sandbox && recordLoss(host.store, publisher, sandbox, holding.reason ?? cause);
+    });
+    if (holding.state !== "lost") host.logger.error(`Sandbox ${id} is lost. ${reason}`);
+    await ownership.announce(id);
+  });
+}
+
+const UNKNOWN = { state: "lost", reason: "" } as const;
+
+function bareSettings({ team }: Holding): Settings {
+  return { templateId: "", team, metadata: {}, env: {}, onTimeout: "kill", wakeOnTraffic: false };
+}

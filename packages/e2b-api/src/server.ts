@@ -114,9 +114,6 @@ export class ApiServer implements AsyncDisposable {
 
   async serve(options: ServeOptions): Promise<void> {
     const { runtime, logger, front, cluster, domain = `localhost:${this.port}` } = options;
-    // Such as a lack of descriptors in `accept`, which passes.
-    this.#http.on("error", (error) => logger.error(error, "The server could not take a connection"));
-    this.#resources.use(this.#certificate?.follow(domain, logger));
     const keys = options.keys ?? (await FileKeyStore.open(join(runtime.node().dataDirectory, "keys.json")));
     runtime.sandboxes.limitTeams((team) => keys.quotas.get(team));
     const keyring = new Keyring(keys, options.apiKey);
@@ -135,22 +132,33 @@ export class ApiServer implements AsyncDisposable {
         return errorBody(error, quiet);
       }
     };
-    this.#ready.resolve({
-      request: (request, response) => {
-        const isData = data.handles(request);
-        const refusal = refusalOf(request, !isData);
-        if (refusal) {
-          const headers = { ...retryHeaders(refusal), "content-type": "application/json" };
-          response.writeHead(refusal.code, headers).end(JSON.stringify(refusal));
-        } else if (isData) void data.handle(request, response);
-        else if (!front?.serve(request, response)) control.routing(request, response);
+    this.handle(
+      { domain, logger },
+      {
+        request: (request, response) => {
+          const isData = data.handles(request);
+          const refusal = refusalOf(request, !isData);
+          if (refusal) {
+            const headers = { ...retryHeaders(refusal), "content-type": "application/json" };
+            response.writeHead(refusal.code, headers).end(JSON.stringify(refusal));
+          } else if (isData) void data.handle(request, response);
+          else if (!front?.serve(request, response)) control.routing(request, response);
+        },
+        upgrade: (request, socket, head) => {
+          const status = data.handles(request) ? refusalOf(request, false)?.code : 400;
+          if (status === undefined) return void data.upgrade(request, socket, head);
+          socket.end(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n`);
+        },
       },
-      upgrade: (request, socket, head) => {
-        const status = data.handles(request) ? refusalOf(request, false)?.code : 400;
-        if (status === undefined) return void data.upgrade(request, socket, head);
-        socket.end(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n`);
-      },
-    });
+    );
+  }
+
+  /** Answers by other handlers than a runtime's, as a gateway does. */
+  handle({ domain, logger }: { readonly domain: string; readonly logger: Logger }, handlers: Handlers): void {
+    // Such as a lack of descriptors in `accept`, which passes.
+    this.#http.on("error", (error) => logger.error(error, "The server could not take a connection"));
+    this.#resources.use(this.#certificate?.follow(domain, logger));
+    this.#ready.resolve(handlers);
   }
 
   /** Cuts every connection, and goes on listening. */

@@ -10,7 +10,13 @@ export const DOMAIN_HEADER = "x-varve-domain";
 /** Neither a client may send these through a gateway, nor a guest receive them. */
 export const GATEWAY_HEADERS: readonly string[] = [TOKEN_HEADER, DOMAIN_HEADER];
 
-const PECULIAR_TO_A_NODE = new Set(["NODE_FULL", "SHUTTING_DOWN", "SNAPSHOT_INCOMPATIBLE", "STORAGE_FULL"]);
+const PECULIAR_TO_A_NODE = new Set([
+  "CLUSTER_UNAVAILABLE",
+  "NODE_FULL",
+  "SHUTTING_DOWN",
+  "SNAPSHOT_INCOMPATIBLE",
+  "STORAGE_FULL",
+]);
 
 export function refusalHeaders(code: string, node = "unknown"): Record<string, string> {
   if (code === "SANDBOX_MOVED") return { [MOVED_HEADER]: node };

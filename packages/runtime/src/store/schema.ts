@@ -109,4 +109,5 @@ export const MIGRATIONS: readonly string[] = [
   -- Objects that are yet to be deleted from the repository, in this order.
   create table removals (position integer primary key autoincrement, key text not null unique) strict;
   `,
+  "alter table blobs add column chunks text;",
 ];

@@ -1,5 +1,6 @@
 // What only gateways ask of a node.
 import { z } from "zod";
+import { needsSchema } from "../records.ts";
 
 const nothing = z.object({});
 
@@ -13,6 +14,11 @@ export const GATEWAY_CALLS = {
   grant: {
     request: z.object({ key: z.string(), team: z.string(), awaited: z.string() }).partial(),
     answer: z.object({ state: z.string() }),
+  },
+  /** What a start of a template needs, if the node knows it, and whether other nodes can know it too. */
+  origin: {
+    request: z.object({ template: z.string(), team: z.string() }),
+    answer: z.object({ needs: needsSchema.optional(), published: z.boolean() }),
   },
   /** Puts its snapshots, or one, in the repository with their names, and carries out its deletions. */
   publish: { request: z.object({ snapshot: z.string().optional() }), answer: nothing },

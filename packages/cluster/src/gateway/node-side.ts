@@ -8,7 +8,7 @@ import {
   SignedUrl,
   splitUrl,
 } from "@varve/e2b-api/cluster";
-import { callerOf, Keyring, type KeyStore } from "@varve/e2b-api/keys";
+import { callerOf, Keyring, type KeyStore, meaningsOf } from "@varve/e2b-api/keys";
 import type { Runtime } from "@varve/runtime";
 import type { z } from "zod";
 import type { Etcd } from "../etcd/etcd.ts";
@@ -45,6 +45,13 @@ export function gatewayHandlers(runtime: Runtime, keys: KeyStore, serverKey: str
       const deadline = Date.now() + GRANT_WAIT_MS;
       while (awaited !== undefined && stateNow() !== awaited && Date.now() < deadline) await sleep(GRANT_POLL_MS);
       return { state: stateNow() };
+    },
+    async origin({ template, team }) {
+      for (const meaning of meaningsOf({ team, admin: false }, template)) {
+        const needs = await runtime.cluster.needsOfTemplate(meaning);
+        if (needs) return { needs, published: runtime.snapshots.known(meaning)?.safety.published ?? true };
+      }
+      return { published: false };
     },
     publish: ({ snapshot }) => runtime.cluster.share(snapshot).then(() => ({})),
     refresh: () => runtime.cluster.refresh().then(() => ({})),

@@ -3,6 +3,7 @@ import { codeOf, messageOf, RuntimeError, type RuntimeErrorCode, type SandboxInf
 import { Agent, request } from "undici";
 import { z } from "zod";
 import { type ClusterAccess, TOKEN_HEADER } from "../access.ts";
+import { GATEWAY_CALLS } from "../gateway/calls.ts";
 import { loadSchema, needsSchema, nodeSchema } from "../records.ts";
 
 export const CALLS_PATH = "/varve/node/";
@@ -12,6 +13,7 @@ const ANSWER_MS = 10_000;
 const nothing = z.object({});
 
 export const CALLS = {
+  ...GATEWAY_CALLS,
   status: {
     request: nothing,
     /** `problem` is why a drain is not getting on. */

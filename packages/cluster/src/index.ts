@@ -1,1 +1,3 @@
-export {};
+export type { ClusterAccess } from "./access.ts";
+export type { EtcdSettings } from "./etcd/settings.ts";
+export { ClusterNode, type NodeOptions } from "./node/node.ts";

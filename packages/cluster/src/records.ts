@@ -34,8 +34,6 @@ export const loadSchema = z.object({
   running: z.int(),
   starting: z.int(),
   paused: z.int(),
-  /** Which layers it has cached, in the scheduler's summary. */
-  layers: z.string(),
 });
 
 export type Load = z.infer<typeof loadSchema>;
@@ -75,6 +73,8 @@ export type Member = z.infer<typeof memberSchema>;
 /** By node, under its lease. */
 export const NODES = folder("nodes", nodeSchema);
 export const LOADS = folder("loads", loadSchema);
+/** Apart from the load, as it is larger and changes less often. */
+export const LAYERS = folder("layers", z.object({ summary: z.string() }));
 /** By node, from its joining until it is cleared away. Every write of a node's depends on this key being unchanged. */
 export const MEMBERS = folder("members", memberSchema);
 /** By sandbox. */

@@ -1,5 +1,6 @@
 export { Background } from "./async/background.ts";
 export { KeyedQueue } from "./async/keyed-queue.ts";
+export { within } from "./async/settle.ts";
 export type { Builds } from "./builds/builds.ts";
 export type { BuildLogEntry } from "./builds/log.ts";
 export type { BuildPlan, Stage as BuildStage, Step as BuildStep } from "./builds/plan.ts";

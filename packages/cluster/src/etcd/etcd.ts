@@ -145,11 +145,12 @@ export class Etcd implements Disposable {
     { start, revision, signal }: { readonly start: string; readonly revision: number; readonly signal: AbortSignal },
     onChanges: (changes: Change<T>[]) => void,
   ): Promise<"gap" | "aborted"> {
-    const stream = await this.#call(this.#client.watchClient.watch());
+    const stream = await this.#client.watchClient.watch();
     const { promise, resolve, reject } = Promise.withResolvers<"gap" | "aborted">();
     const abort = (): void => resolve("aborted");
     stream.on("error", reject).on("end", () => reject(new Error("The watch ended.")));
     stream.on("data", ({ canceled, created, header, events }: IWatchResponse) => {
+      this.reachable = true;
       if (canceled || (created && Number(header.revision) < revision)) resolve("gap");
       else onChanges(events.map(({ kv }) => this.#changeOf(folder, kv)));
     });
@@ -159,6 +160,9 @@ export class Etcd implements Disposable {
     signal.addEventListener("abort", abort);
     try {
       return await promise;
+    } catch (cause) {
+      this.reachable = false;
+      throw etcdUnavailable(cause);
     } finally {
       signal.removeEventListener("abort", abort);
       // Ended first, or the client would take the cancellation for a fault, and drop the connection.

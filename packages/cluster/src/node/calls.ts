@@ -4,7 +4,7 @@ import { Agent, request } from "undici";
 import { z } from "zod";
 import { type ClusterAccess, TOKEN_HEADER } from "../access.ts";
 import { GATEWAY_CALLS } from "../gateway/calls.ts";
-import { loadSchema, needsSchema, nodeSchema } from "../records.ts";
+import { bindingSchema, loadSchema, needsSchema, nodeSchema } from "../records.ts";
 
 export const CALLS_PATH = "/varve/node/";
 const CONNECT_MS = 3000;
@@ -17,12 +17,13 @@ export const CALLS = {
   status: {
     request: nothing,
     /** `problem` is why a drain is not getting on. */
-    answer: z.object({ node: nodeSchema, load: loadSchema, problem: z.string().optional() }),
+    answer: z.object({ node: nodeSchema, load: loadSchema, layers: z.string(), problem: z.string().optional() }),
   },
   needs: {
-    request: z.union([z.object({ template: z.string(), team: z.string() }), z.object({ sandbox: z.string() })]),
+    request: z.object({ sandbox: z.string() }),
     answer: needsSchema,
   },
+  lookUp: { request: z.object({ sandbox: z.string() }), answer: z.object({ binding: bindingSchema.optional() }) },
   drain: { request: z.object({ draining: z.boolean() }), answer: nothing },
   /** Takes a published pause, and resumes it if it was only shelved. */
   take: { request: z.object({ sandbox: z.string() }), answer: nothing },

@@ -1,0 +1,3 @@
+export { serveScheduler } from "./grpc-server.ts";
+export { openScheduler, type SchedulerOptions } from "./open.ts";
+export type { Scheduler } from "./scheduler.ts";

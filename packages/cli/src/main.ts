@@ -8,7 +8,9 @@ import { addExecCommands } from "./commands/exec.ts";
 import { addImageCommands } from "./commands/image.ts";
 import { addKeyCommands } from "./commands/key.ts";
 import { addLayerCommands } from "./commands/layer.ts";
+import { addNodeCommands } from "./commands/node.ts";
 import { addSandboxCommands } from "./commands/sandbox.ts";
+import { addSchedulerCommand } from "./commands/scheduler.ts";
 import { addServerCommands } from "./commands/server.ts";
 import { addSnapshotCommands } from "./commands/snapshot.ts";
 import { addStorageCommands } from "./commands/storage.ts";
@@ -34,6 +36,8 @@ const program = new Command("varve")
   .enablePositionalOptions()
   .showHelpAfterError("Add --help to see what it takes.");
 addServerCommands(program.commandsGroup("Set-up:"));
+addSchedulerCommand(program);
+addNodeCommands(program);
 addAuthCommands(program);
 addCompletionCommands(program);
 addSandboxCommands(program.commandsGroup("Sandboxes:"));

@@ -5,9 +5,10 @@ import { type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
 import { generateKey, keyFileOf, keyFromEnvironment, storedKey } from "./api-key.ts";
 import { type ExpiryFlags, expiryOf } from "./commands/storage.ts";
 import { CliError } from "./errors.ts";
+import { checkNotAMember, type NodeFlags, planNode } from "./join.ts";
 import { createLogger } from "./logger.ts";
 
-export interface ServeFlags extends ExpiryFlags {
+export interface ServeFlags extends ExpiryFlags, NodeFlags {
   readonly dataDir: string;
   readonly port: number;
   readonly host: string;
@@ -82,6 +83,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
   for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => signalled.resolve(false));
 
   await using server = await ApiServer.listen(flags.host, flags.port, tlsFilesOf(flags));
+  const makeNode = planNode(flags, server.port);
   await using runtime = await Runtime.open({
     dataDirectory: flags.dataDir,
     repository: flags.repository,
@@ -104,13 +106,30 @@ export async function serve(flags: ServeFlags): Promise<void> {
     extension: flags.extensionUrl === undefined ? undefined : httpExtension(flags.extensionUrl),
     bootArgumentPrefixes: flags.allowBootArg,
     workspaces: flags.workspace,
+    clustered: makeNode !== undefined,
     logger,
   });
   logger.info(`Guests run in ${runtime.vmmSummary}`);
   logger.info(runtime.networkSummary);
   const apiKey = givenKey ?? storedKey(flags.dataDir) ?? generateKey(flags.dataDir);
-  if (await Promise.race([runtime.prepareBase().then(() => true), signalled.promise])) {
-    await server.serve({ runtime, apiKey, domain: flags.domain, logger });
+  await using node = await makeNode?.({ runtime, apiKey, logger, disconnect: () => server.disconnect() });
+  if (!node) checkNotAMember(runtime);
+  const prepare = async (): Promise<true> => {
+    await node?.join();
+    await runtime.prepareBase();
+    return true;
+  };
+  if (await Promise.race([prepare(), signalled.promise])) {
+    await server.serve({
+      runtime,
+      apiKey,
+      domain: flags.domain,
+      logger,
+      keys: node?.keys,
+      front: node?.front,
+      cluster: node?.link,
+    });
+    await node?.accept();
     printVariables(flags, server.port, apiKey);
     await signalled.promise;
   }

@@ -48,10 +48,12 @@ spec:
                         properties:
                           limits:
                             type: object
-                            additionalProperties: { x-kubernetes-int-or-string: true, anyOf: [{ type: integer }, { type: string }] }
+                            additionalProperties:
+                              { x-kubernetes-int-or-string: true, anyOf: [{ type: integer }, { type: string }] }
                           requests:
                             type: object
-                            additionalProperties: { x-kubernetes-int-or-string: true, anyOf: [{ type: integer }, { type: string }] }
+                            additionalProperties:
+                              { x-kubernetes-int-or-string: true, anyOf: [{ type: integer }, { type: string }] }
                 imagePullSecrets:
                   type: array
                   maxItems: 16

@@ -69,7 +69,8 @@ spec:
                 snapshotID: { type: string, description: What the E2B SDK takes as a template. }
                 sandboxID: { type: string }
                 snapshotClassName: { type: string }
-                deletionPolicy: { type: string, description: "The policy in force, which still holds if the class is deleted." }
+                deletionPolicy:
+                  { type: string, description: "The policy in force, which still holds if the class is deleted." }
                 published: { type: boolean, description: The repository has all of it. }
                 creationTime: { type: string, format: date-time }
                 expirationTime: { type: string, format: date-time }

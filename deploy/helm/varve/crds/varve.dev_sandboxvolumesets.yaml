@@ -54,7 +54,10 @@ spec:
                         maxLength: 1024
                         pattern: ^[^/\x00]+(/[^/\x00]+)*$
                         x-kubernetes-validations:
-                          - { rule: "!self.matches('(^|/)[.][.]?(/|$)')", message: 'may not have "." or ".." as a part' }
+                          - {
+                              rule: "!self.matches('(^|/)[.][.]?(/|$)')",
+                              message: 'may not have "." or ".." as a part',
+                            }
                       readOnly: { type: boolean, default: false }
                 claimPolicy:
                   description: In a template's set, where a claim may mount. AnyPath, only at this set's FixedPaths, or nowhere.

@@ -1,5 +1,6 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
 import { dataDirectoryOption, integerBetween, parseDuration, parseSize } from "../arguments.ts";
+import { withNodeOptions } from "../join.ts";
 import type { ServeFlags } from "../serve.ts";
 import { withExpiryOptions } from "./storage.ts";
 
@@ -67,7 +68,9 @@ export function addServerCommands(program: Command): void {
     .option("--network-allow <cidr[:port]>", "a private range that guests may reach (repeatable)", repeated)
     .option("--network-deny <cidr>", "a further range that no guest reaches (repeatable)", repeated)
     .option("--network-dns <address[:port]>", "a resolver for guests (repeatable; default: the host's)", repeated);
-  withExpiryOptions(serve).action(async (flags: ServeFlags) => (await import("../serve.ts")).serve(flags));
+  withNodeOptions(withExpiryOptions(serve)).action(async (flags: ServeFlags) =>
+    (await import("../serve.ts")).serve(flags),
+  );
 
   program
     .command("stop")

@@ -1,0 +1,42 @@
+import { once } from "node:events";
+import { isIPv6 } from "node:net";
+import type { Command } from "commander";
+import { integerBetween } from "../arguments.ts";
+import { type DiscoveryFlags, schedulerOptionsOf, textOfFile, withDiscoveryOptions } from "../cluster-options.ts";
+import { CliError } from "../errors.ts";
+
+interface Flags extends DiscoveryFlags {
+  readonly host: string;
+  readonly port: number;
+  readonly tlsCert?: string;
+  readonly tlsKey?: string;
+}
+
+async function runScheduler(flags: Flags): Promise<void> {
+  const [{ openScheduler, serveScheduler }, { createLogger }] = await Promise.all([
+    import("@varve/cluster/scheduler"),
+    import("../logger.ts"),
+  ]);
+  const [cert, key] = [textOfFile("--tls-cert", flags.tlsCert), textOfFile("--tls-key", flags.tlsKey)];
+  if (!cert !== !key) throw new CliError("Give both --tls-cert and --tls-key, or neither.");
+  const tls = cert && key ? { cert, key } : undefined;
+  const options = schedulerOptionsOf(flags, createLogger());
+  await using scheduler = await openScheduler(options);
+  await using server = await serveScheduler({ ...options, scheduler, host: flags.host, port: flags.port, tls });
+  const host = isIPv6(flags.host) ? `[${flags.host}]` : flags.host;
+  console.log(
+    `# The scheduler is ready. For gateways:\nexport VARVE_SCHEDULER=${tls ? "https" : "http"}://${host}:${server.port}`,
+  );
+  await Promise.race([once(process, "SIGTERM"), once(process, "SIGINT")]);
+}
+
+export function addSchedulerCommand(program: Command): void {
+  const command = program
+    .command("scheduler")
+    .description("run a cluster's scheduler apart from its gateways")
+    .option("--port <port>", "the port of its gRPC service, or 0 for any free one", integerBetween(0, 65_535), 9090)
+    .option("--host <address>", "the address to listen on", "127.0.0.1")
+    .option("--tls-cert <file>", "speak TLS, with this PEM certificate and chain")
+    .option("--tls-key <file>", "its PEM key");
+  withDiscoveryOptions(command).action(runScheduler);
+}

@@ -1,0 +1,73 @@
+import { isIPv6 } from "node:net";
+import type { ClusterNode } from "@varve/cluster";
+import type { Runtime } from "@varve/runtime";
+import { type Command, InvalidArgumentError } from "commander";
+import type { Logger } from "pino";
+import { collectPair, parseDuration } from "./arguments.ts";
+import { accessOf, type ClusterFlags, etcdOf, withClusterOptions } from "./cluster-options.ts";
+import { CliError } from "./errors.ts";
+
+const NODE_TIMEOUT_SECONDS = { min: 8, max: 86_400 };
+
+export interface NodeFlags extends ClusterFlags {
+  readonly host: string;
+  readonly tlsCert?: string;
+  readonly advertiseUrl?: string;
+  readonly nodeName?: string;
+  readonly nodeLabel?: Record<string, string>;
+  readonly nodeTimeout?: number;
+}
+
+function parseNodeTimeout(text: string): number {
+  const seconds = parseDuration(text);
+  if (seconds >= NODE_TIMEOUT_SECONDS.min && seconds <= NODE_TIMEOUT_SECONDS.max) return seconds;
+  throw new InvalidArgumentError("Give from 8 seconds to a day.");
+}
+
+function parseOrigin(text: string): string {
+  const url = URL.parse(text);
+  if (url && /^https?:$/.test(url.protocol) && url.href === `${url.origin}/`) return url.origin;
+  throw new InvalidArgumentError("Give an address such as http://10.0.0.2:8000, with no path.");
+}
+
+export function withNodeOptions(command: Command): Command {
+  return withClusterOptions(command)
+    .option(
+      "--advertise-url <url>",
+      "where gateways and other nodes reach this one (default: --host and --port)",
+      parseOrigin,
+    )
+    .option("--node-name <name>", "what 'varve node' calls it (default: the host's name)")
+    .option("--node-label <key=value>", "a label of the node (repeatable)", collectPair)
+    .option(
+      "--node-timeout <duration>",
+      "how long after its last sign of life its running sandboxes are lost (default: 60s)",
+      parseNodeTimeout,
+    );
+}
+
+interface Server {
+  readonly runtime: Runtime;
+  readonly apiKey: string;
+  readonly logger: Logger;
+  disconnect(): void;
+}
+
+/** Checks the settings at once, and gives what makes a node of the server. Without `--etcd` it gives nothing. */
+export function planNode(flags: NodeFlags, port: number): ((server: Server) => Promise<ClusterNode>) | undefined {
+  const etcd = etcdOf(flags);
+  if (!etcd) return undefined;
+  const { host, advertiseUrl, nodeName: name, nodeLabel: labels, nodeTimeout } = flags;
+  if (!advertiseUrl && ["0.0.0.0", "::"].includes(host)) {
+    throw new CliError(`With --host ${host}, give --advertise-url: the address at which gateways reach this node.`);
+  }
+  const url = advertiseUrl ?? `${flags.tlsCert ? "https" : "http"}://${isIPv6(host) ? `[${host}]` : host}:${port}`;
+  const settings = { etcd, access: accessOf(flags), url, name, labels, timeoutMs: nodeTimeout && 1000 * nodeTimeout };
+  return async (server) => new (await import("@varve/cluster")).ClusterNode({ ...settings, ...server });
+}
+
+/** Outside its cluster, a node would serve sandboxes that others may have taken. */
+export function checkNotAMember(runtime: Runtime): void {
+  if (!runtime.cluster.membership) return;
+  throw new CliError("This data directory is a node of a cluster. Give --etcd, or use a new --data-dir.");
+}

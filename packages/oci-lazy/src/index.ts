@@ -13,10 +13,21 @@ export {
   layerIdentity,
   layerLocationSchema,
   type RegistryAccess,
+  TABLE_SUFFIX,
   withoutSecrets,
 } from "./location.ts";
 export { decompressed } from "./oci/compression.ts";
 export { type LayoutImage, writeOciLayout } from "./oci/layout.ts";
+export {
+  PEER_PATH,
+  type PeerLayer,
+  type PeerQuestion,
+  type PeerSettings,
+  type PeerStatistics,
+  peerQuestionSchema,
+  peerRequestSchema,
+  peerSettingsSchema,
+} from "./peers/protocol.ts";
 export { prepareImage } from "./prepare.ts";
 export {
   type ConvertOptions,

@@ -2,6 +2,9 @@ import { z } from "zod";
 
 export const digestSchema = z.string().regex(/^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$/, "not a valid digest");
 
+/** What vouches for the digests of a layer's chunks. Only a layer that has it is taken from peers. */
+export const sealSchema = z.string().max(100_000);
+
 const HOST_LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?";
 const PATH_COMPONENT = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*";
 export const REGISTRY_PATTERN = new RegExp(
@@ -40,6 +43,7 @@ export const layerLocationSchema = z.discriminatedUnion("type", [
     repository: z.string().max(255).regex(REPOSITORY_PATTERN),
     digest: digestSchema,
     size: z.int().nonnegative(),
+    chunks: sealSchema.optional(),
     access: registryAccessSchema.optional(),
   }),
   z.object({
@@ -48,6 +52,7 @@ export const layerLocationSchema = z.discriminatedUnion("type", [
     key: z.string().min(1).max(1024),
     digest: digestSchema,
     size: z.int().nonnegative(),
+    chunks: sealSchema.optional(),
     /** For a service other than AWS. Buckets are then addressed by path. */
     endpoint: z.url({ protocol: /^https?$/ }).optional(),
     region: z.string().optional(),
@@ -62,6 +67,17 @@ export const layerLocationSchema = z.discriminatedUnion("type", [
 export type LayerLocation = z.infer<typeof layerLocationSchema>;
 
 export type RemoteLocation = Exclude<LayerLocation, { type: "file" }>;
+
+/** In S3 the table of a layer's chunk digests has the layer's key with this after it. */
+export const TABLE_SUFFIX = ".chunks";
+
+export function tableLocation(
+  layer: RemoteLocation,
+  { digest, size }: { digest: string; size: number },
+): RemoteLocation {
+  const table = { ...layer, digest, size, chunks: undefined };
+  return table.type === "s3" ? { ...table, key: table.key + TABLE_SUFFIX } : table;
+}
 
 /** Equal for locations that are known to hold the same bytes. It holds no secret. */
 export function layerIdentity(location: LayerLocation): string {

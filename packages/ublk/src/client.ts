@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
 import { resolve } from "node:path";
-import type { LayerLocation } from "@varve/oci-lazy";
+import type { LayerLocation, PeerQuestion, PeerSettings, PeerStatistics } from "@varve/oci-lazy";
 import { Link } from "./control/link.ts";
 import type {
   Attachment,
@@ -121,6 +121,22 @@ export class BlockDaemon implements AsyncDisposable {
    */
   preload(id: string, ranges: readonly ByteRange[]): Promise<void> {
     return this.#preloader.load(id, ranges, this.#link.call("preparePreload", { id, ranges }));
+  }
+
+  /** Has the daemon read from these peers before the origins, until it ends. Gives what it has moved so far. */
+  async setPeers(settings: PeerSettings): Promise<PeerStatistics | undefined> {
+    return (await this.#link.call("setPeers", settings)) ?? undefined;
+  }
+
+  /** Gives `undefined` to decline. The location must come from the caller's own records, and never from the peer. */
+  async answerPeer(location: LayerLocation, question: PeerQuestion): Promise<Buffer | undefined> {
+    const answer = await this.#link.call("answerPeer", { location, question });
+    return answer === null ? undefined : Buffer.from(answer, "base64");
+  }
+
+  /** About how many bytes of each remote layer are in the cache, for up to 4,096 of them. */
+  cachedBytes(layers: readonly LayerLocation[]): Promise<number[]> {
+    return this.#link.call("cachedBytes", { layers });
   }
 
   statistics(): Promise<Statistics> {

@@ -10,6 +10,8 @@ import {
 } from "@varve/overlaybd/remote";
 import type { LayerLocation, RemoteLocation } from "../location.ts";
 import { fileBytes } from "../oci/content.ts";
+import type { PeerQuestion, PeerSettings, PeerStatistics } from "../peers/protocol.ts";
+import { SharedLayers } from "../peers/shared-layers.ts";
 import { RemoteBlobs } from "./remote-blobs.ts";
 
 const WARM_PASSES_MAX = 4;
@@ -24,17 +26,19 @@ export interface WarmOptions {
 export class LayerOpener implements AsyncDisposable {
   readonly #cache: ChunkCache | undefined;
   readonly #blobs = new RemoteBlobs();
+  readonly #shared: SharedLayers | undefined;
 
   /** Without a cache, each read of a remote layer is a request. The cache stays the caller's to dispose of. */
   constructor(cache?: ChunkCache) {
     this.#cache = cache;
+    this.#shared = cache && new SharedLayers(this.#blobs, cache);
   }
 
   /** Gives the blob as it is stored. Opening a remote one asks its server nothing. */
   async open(location: LayerLocation, signal?: AbortSignal): Promise<ByteSource> {
     signal?.throwIfAborted();
     if (location.type === "file") return openFile(location.path);
-    const blob = await this.#blobs.blob(location);
+    const blob = await this.#blob(location);
     return this.#cache ? this.#cache.source(blob) : uncachedSource(blob);
   }
 
@@ -57,14 +61,14 @@ export class LayerOpener implements AsyncDisposable {
 
   /** Lets one worker thread open layers, through a `LinkedLayerOpener`. Put `port` in the transfer list. */
   link(): CacheLink {
-    return this.#requireCache().link((location: RemoteLocation) => this.#blobs.blob(location));
+    return this.#requireCache().link((location: RemoteLocation) => this.#blob(location));
   }
 
   /** Fetches a stack's remote layers into the cache, behind reads, and resolves when they are there. */
   async warm(lowers: readonly LayerLocation[], { trace, signal }: WarmOptions = {}): Promise<void> {
     const cache = this.#requireCache();
     const records = trace && Map.groupBy(parseTrace(trace), ({ layer }) => layer);
-    const blobs = await Promise.all(lowers.map((it) => (it.type === "file" ? undefined : this.#blobs.blob(it))));
+    const blobs = await Promise.all(lowers.map((it) => (it.type === "file" ? undefined : this.#blob(it))));
     const finished = new AbortController();
     const either = AbortSignal.any(signal ? [signal, finished.signal] : [finished.signal]);
     setMaxListeners(0, either);
@@ -82,8 +86,37 @@ export class LayerOpener implements AsyncDisposable {
     }
   }
 
-  [Symbol.asyncDispose](): Promise<void> {
-    return this.#blobs[Symbol.asyncDispose]();
+  /** From now on, layers that have chunk digests come from these peers before their origins, also those that are open. */
+  setPeers(settings: PeerSettings): void {
+    this.#requireCache();
+    this.#shared?.swarm.configure(settings);
+  }
+
+  /** Gives `undefined` to decline. The location must come from the caller's own records, and never from the peer. */
+  async answerPeer(location: LayerLocation, question: PeerQuestion): Promise<Buffer | undefined> {
+    return location.type === "file" ? undefined : this.#shared?.answer(location, question);
+  }
+
+  get peerStatistics(): PeerStatistics | undefined {
+    return this.#shared?.swarm.statistics;
+  }
+
+  /** About how many bytes of each layer are in the cache. */
+  async cachedBytes(layers: readonly LayerLocation[]): Promise<number[]> {
+    const blobs = await Promise.all(layers.map((it) => (it.type === "file" ? undefined : this.#blob(it))));
+    const counts = this.#requireCache()
+      .cachedBytes(blobs.filter((blob) => blob !== undefined))
+      .values();
+    return blobs.map((blob) => (blob && counts.next().value) ?? 0);
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    await this.#shared?.[Symbol.asyncDispose]();
+    await this.#blobs[Symbol.asyncDispose]();
+  }
+
+  #blob(location: RemoteLocation): Promise<RemoteBlob> {
+    return (this.#shared ?? this.#blobs).blob(location);
   }
 
   #requireCache(): ChunkCache {

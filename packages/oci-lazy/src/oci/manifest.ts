@@ -17,6 +17,7 @@ export const MEDIA_TYPES = {
 export const MANIFEST_SIZE_MAX = 4 * 2 ** 20;
 export const CONFIG_SIZE_MAX = 16 * 2 ** 20;
 export const TAG_ANNOTATION = "org.opencontainers.image.ref.name";
+export const CHUNKS_ANNOTATION = "dev.varve.chunk-digests";
 const OVERLAYBD = "containerd.io/snapshot/overlaybd/";
 
 const annotationsSchema = z.record(z.string(), z.string()).nullish();
@@ -114,12 +115,13 @@ export function layerKind(layer: Descriptor, image: string): LayerKind {
   return "overlaybd";
 }
 
-export function overlaybdDescriptor({ digest, size }: Content, kind: "overlaybd" | "trace"): Descriptor {
+export function overlaybdDescriptor({ digest, size }: Content, kind: "overlaybd" | "trace", seal?: string): Descriptor {
   const annotations = {
     ...(kind === "trace" && { [`${OVERLAYBD}acceleration-layer`]: "yes" }),
     [`${OVERLAYBD}blob-digest`]: digest,
     [`${OVERLAYBD}blob-size`]: String(size),
     [`${OVERLAYBD}version`]: "0.1.0",
+    ...(seal && { [CHUNKS_ANNOTATION]: seal }),
   };
   return { mediaType: MEDIA_TYPES.layer, digest, size, annotations };
 }

@@ -18,6 +18,8 @@ export interface Destination {
   addBlob(blob: OutgoingBlob): Promise<void>;
   /** Gives its digest. */
   addManifest(bytes: Uint8Array): Promise<string>;
+  /** Adds a manifest that has no tag, where a collector needs one. */
+  addReferrer?(bytes: Uint8Array): Promise<unknown>;
 }
 
 export async function openDestination(
@@ -50,5 +52,6 @@ export async function openDestination(
       return pusher.addBlob(blob, () => blob.bytes(signal), isNeighbour ? location.repository : undefined);
     },
     addManifest: (bytes) => pusher.addManifest(bytes, reference.tag),
+    addReferrer: (bytes) => pusher.addManifest(bytes, undefined),
   };
 }

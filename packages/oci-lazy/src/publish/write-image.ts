@@ -1,4 +1,5 @@
 import { parseTrace } from "@varve/overlaybd";
+import type { ChunkDigests } from "@varve/overlaybd/remote";
 import { ImageError } from "../errors.ts";
 import type { ImageOptions } from "../image.ts";
 import type { Layer } from "../layer-store.ts";
@@ -8,6 +9,7 @@ import { contentOf, verified } from "../oci/content.ts";
 import { type ConfigDocument, MEDIA_TYPES, overlaybdDescriptor } from "../oci/manifest.ts";
 import { withProgress } from "../progress.ts";
 import { LAYERS_MAX } from "../sources/source.ts";
+import { chunkDigestsOf, EMPTY_CONFIG, tablesManifest } from "./chunk-tables.ts";
 import type { Destination, OutgoingBlob } from "./destination.ts";
 
 const CONCURRENT_BLOBS = 4;
@@ -30,7 +32,7 @@ export function outgoingLayer(layer: Layer, opener: LayerOpener): OutgoingBlob {
 export async function writeImage(
   destination: Destination,
   image: OutgoingImage,
-  { onProgress }: ImageOptions,
+  { onProgress, signal }: ImageOptions,
 ): Promise<string> {
   const { layers, annotations, trace } = image;
   if (layers.length === 0 || layers.length + (trace ? 1 : 0) > LAYERS_MAX) {
@@ -40,8 +42,12 @@ export async function writeImage(
     throw new ImageError("IMAGE_INVALID", `The trace is of another image: it reads above layer ${layers.length}.`);
   }
   const traces = trace ? [inMemory(await accelerationLayer(trace))] : [];
+  const digests: (ChunkDigests | undefined)[] = [];
+  for (const layer of layers) digests.push(await chunkDigestsOf(layer, signal));
+  const tables = digests.flatMap((it) => (it ? inMemory(it.table) : []));
+  const referred = tables.length > 0 && destination.addReferrer ? [inMemory(EMPTY_CONFIG)] : [];
   const descriptors = [
-    ...layers.map((layer) => overlaybdDescriptor(layer, "overlaybd")),
+    ...layers.map((layer, at) => overlaybdDescriptor(layer, "overlaybd", digests[at]?.seal)),
     ...traces.map((layer) => overlaybdDescriptor(layer, "trace")),
   ];
   const config = inMemory(
@@ -53,7 +59,9 @@ export async function writeImage(
     ),
   );
 
-  const queue = [...new Map([...layers, ...traces, config].map((blob) => [blob.digest, blob])).values()];
+  const queue = [
+    ...new Map([...layers, ...traces, ...tables, ...referred, config].map((blob) => [blob.digest, blob])).values(),
+  ];
   const totalBytes = queue.reduce((sum, { size }) => sum + size, 0);
   const sent = new Map<string, number>();
   const report = (digest: string, bytes: number): void => {
@@ -80,15 +88,17 @@ export async function writeImage(
   await Promise.all(Array.from({ length: CONCURRENT_BLOBS }, () => work().catch(stop)));
   if (failures.length > 0) throw failures[0];
 
-  return destination.addManifest(
-    json({
-      schemaVersion: 2,
-      mediaType: MEDIA_TYPES.manifest,
-      config: { mediaType: MEDIA_TYPES.config, digest: config.digest, size: config.size },
-      layers: descriptors,
-      annotations,
-    }),
-  );
+  const manifest = json({
+    schemaVersion: 2,
+    mediaType: MEDIA_TYPES.manifest,
+    config: { mediaType: MEDIA_TYPES.config, digest: config.digest, size: config.size },
+    layers: descriptors,
+    annotations,
+  });
+  // A registry may refuse artifacts. If it then collects the tables, the layers come from it and not from peers.
+  if (tables.length > 0)
+    await destination.addReferrer?.(json(tablesManifest(contentOf(manifest), tables))).catch(() => undefined);
+  return destination.addManifest(manifest);
 }
 
 /** Tools refuse a history that accounts for another number of layers than there are. */

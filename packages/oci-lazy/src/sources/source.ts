@@ -1,7 +1,9 @@
+import { parseSeal } from "@varve/overlaybd/remote";
 import { ImageError } from "../errors.ts";
 import type { LayerLocation } from "../location.ts";
 import { type Bytes, type Content, collect, parseJson, verified } from "../oci/content.ts";
 import {
+  CHUNKS_ANNOTATION,
   CONFIG_SIZE_MAX,
   type ConfigDocument,
   configSchema,
@@ -44,7 +46,7 @@ export interface SourceImage {
 export interface BlobStore {
   manifest(content: Content): Bytes | Promise<Bytes>;
   blob(content: Content, signal?: AbortSignal): Bytes;
-  locate?(content: Content): LayerLocation;
+  locate?(content: Content & { readonly chunks?: string }): LayerLocation;
 }
 
 export interface Lookup {
@@ -93,7 +95,9 @@ export async function resolveImage(
   const layers = manifest.layers.map((layer, index): SourceLayer => {
     const content = { digest: layer.digest, size: layer.size };
     const diffId = config.rootfs.diff_ids?.[index] ?? "";
-    return { ...content, diffId, location: store.locate?.(content), bytes: (signal) => checked(content, signal) };
+    const chunks = layer.annotations?.[CHUNKS_ANNOTATION];
+    const location = store.locate?.(parseSeal(chunks, layer.size) ? { ...content, chunks } : content);
+    return { ...content, diffId, location, bytes: (signal) => checked(content, signal) };
   });
   const { format, accelerated } = classify(manifest.layers, name);
   const accelerationLayer = accelerated ? layers.pop() : undefined;

@@ -69,6 +69,20 @@ export class BlobLoader implements Loader {
     return target;
   }
 
+  /** Gives whole chunks. It reads no further, and takes no turn, since those who hold the turns may wait for it. */
+  async chunks(first: number, count: number, fetch: boolean): Promise<Buffer | undefined> {
+    const chunks = Array.from({ length: count }, (_, at) => first + at);
+    const target = Buffer.allocUnsafe(Math.min(count * CHUNK_SIZE, this.blob.size - first * CHUNK_SIZE));
+    const absent = chunks.filter((chunk) => !this.#isStored(chunk));
+    if (!fetch && absent.length > 0) return undefined;
+    this.#downloads.prefetch(
+      this.blob,
+      absent.filter((chunk) => !this.#downloads.get(chunk)),
+    );
+    await Promise.all(chunks.map((chunk, at) => this.#loadChunk(chunk, (bytes) => target.set(bytes, at * CHUNK_SIZE))));
+    return target;
+  }
+
   readAhead(chunk: number): void {
     this.#readAhead(chunk, chunk + 1);
   }

@@ -9,7 +9,7 @@ import { Downloads } from "./downloads.ts";
 import { closedError } from "./errors.ts";
 import type { RemoteBlob } from "./remote-blob.ts";
 import type { RetryPolicy } from "./retry.ts";
-import { CHUNK_SIZE, KEY_WORDS, NONE } from "./slot-table.ts";
+import { blobMark, CHUNK_SIZE, KEY_WORDS, NONE } from "./slot-table.ts";
 import { Traffic } from "./traffic.ts";
 
 export interface ChunkCacheOptions extends RetryPolicy {
@@ -60,6 +60,28 @@ export class ChunkCache implements AsyncDisposable {
       if (this.#store.table.find(key, chunk) === NONE) return false;
     }
     return true;
+  }
+
+  /** About how many bytes of each blob are in the cache. It takes one pass, however large they are. */
+  cachedBytes(blobs: readonly RemoteBlob[]): number[] {
+    const counts = this.#store.census();
+    return blobs.map((blob) => Math.min(blob.size, (counts.get(blobMark(keyOf(identityOf(blob)))) ?? 0) * CHUNK_SIZE));
+  }
+
+  /** A bit for each of these chunks, the lowest first, which is set if the chunk is in the cache now. */
+  presence(blob: RemoteBlob, first: number, count: number): Buffer {
+    const key = keyOf(identityOf(blob));
+    const bits = Buffer.alloc(Math.ceil(count / 8));
+    for (let at = 0; at < count && (first + at) * CHUNK_SIZE < blob.size; at++) {
+      if (this.#store.table.find(key, first + at) !== NONE) bits[at >> 3] |= 1 << (at & 7);
+    }
+    return bits;
+  }
+
+  /** Gives whole chunks of a blob, with no read-ahead. Without `fetch` it gives `undefined` if any is absent. */
+  async chunks(blob: RemoteBlob, first: number, count: number, { fetch = false } = {}): Promise<Buffer | undefined> {
+    await using loader = this.#loader(blob);
+    return await loader.chunks(first, count, fetch);
   }
 
   /** Reads a blob through the cache. Opening asks the server nothing. */

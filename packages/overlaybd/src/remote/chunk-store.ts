@@ -77,6 +77,16 @@ export class ChunkStore implements AsyncDisposable {
     return this.#order.size * SLOT_COST;
   }
 
+  /** How many chunks each blob has here, by its `blobMark`. */
+  census(): Map<number, number> {
+    const counts = new Map<number, number>();
+    for (const [slot] of this.#order) {
+      const mark = this.table.blobMarkOf(slot);
+      counts.set(mark, (counts.get(mark) ?? 0) + 1);
+    }
+    return counts;
+  }
+
   /** Keeps a chunk, in place of the coldest if need be. It throws if the disk takes nothing. */
   put(key: Int32Array, chunk: number, bytes: Uint8Array, flags: number, protect: boolean): void {
     if (this.table.find(key, chunk) !== NONE) return;

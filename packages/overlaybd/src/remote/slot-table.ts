@@ -111,6 +111,11 @@ export class SlotTable {
     return mix(this.#slots[slot * SLOT_WORDS + KEY], this.#slots[slot * SLOT_WORDS + CHUNK]);
   }
 
+  /** A number that stands for the slot's blob, as `blobMark` gives it. */
+  blobMarkOf(slot: number): number {
+    return blobMark(this.#slots, slot * SLOT_WORDS + KEY);
+  }
+
   fingerprint(key: Int32Array, chunk: number): number {
     return mix(key[0], chunk);
   }
@@ -161,6 +166,11 @@ export class SlotTable {
       slots[base + KEY + 3] === key[3]
     );
   }
+}
+
+/** 52 bits of a key. */
+export function blobMark(words: Int32Array, at = 0): number {
+  return (words[at] >>> 0) * 2 ** 20 + (words[at + 1] >>> 12);
 }
 
 /** Keys are hashes already, so this only has to spread a blob's chunks. */

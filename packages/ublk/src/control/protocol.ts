@@ -1,4 +1,5 @@
 // The control protocol: one JSON object a line, in both directions. docs/devices.md describes it.
+import type { LayerLocation, PeerQuestion, PeerSettings, PeerStatistics } from "@varve/oci-lazy";
 import type {
   Attachment,
   AttachRequest,
@@ -41,6 +42,10 @@ export interface Methods {
   warm(params: Omit<WarmRequest, "trace"> & { readonly trace?: string }): void;
   /** Gives the device that the client should now read, or null if there is nothing to do. */
   preparePreload(params: Identified & { readonly ranges: readonly ByteRange[] }): { path: string; size: number } | null;
+  setPeers(params: PeerSettings): PeerStatistics | null;
+  /** Gives base64, or null to decline. */
+  answerPeer(params: { readonly location: LayerLocation; readonly question: PeerQuestion }): string | null;
+  cachedBytes(params: { readonly layers: readonly LayerLocation[] }): number[];
   statistics(params: Nothing): Statistics;
 }
 

@@ -68,7 +68,7 @@ export class Catalog {
     if (location.type !== "file") {
       // An open layer keeps its login, which may have expired by the time that another is given.
       const login = location.type === "registry" ? location.access : location.credentials;
-      return hash("sha256", JSON.stringify([layerIdentity(location), login]));
+      return hash("sha256", JSON.stringify([layerIdentity(location), login, location.chunks]));
     }
     if (location.path.startsWith(this.#mounts)) {
       throw new DeviceError("DEVICE_BAD_REQUEST", `${location.path} is a device, not a layer. Give its layers.`);

@@ -95,7 +95,10 @@ export async function startDaemon(context: DaemonContext): Promise<void> {
   const shutdown = (): Promise<void> => (shuttingDown ??= removeEverything());
   const frontEnds = ublkProblem ? (["fuse"] as const) : (["ublk", "fuse"] as const);
   const exit = (): void => void setImmediate(die);
-  const server = new ControlServer(createHandlers({ fleet, catalog, cache, settings, frontEnds, exit, shutdown }), log);
+  const server = new ControlServer(
+    createHandlers({ fleet, catalog, cache, opener, settings, frontEnds, exit, shutdown }),
+    log,
+  );
   await server.listen(socketAddress(directoryFd, SOCKET_NAME));
 
   let wasIdle = false;

@@ -1,3 +1,4 @@
+import type { LayerOpener } from "@varve/oci-lazy";
 import type { ChunkCache } from "@varve/overlaybd/remote";
 import { PROTOCOL_VERSION } from "../control/protocol.ts";
 import { RELEASE } from "../control/release.ts";
@@ -13,6 +14,7 @@ interface Parts {
   readonly fleet: Fleet;
   readonly catalog: Catalog;
   readonly cache: ChunkCache;
+  readonly opener: LayerOpener;
   readonly settings: Settings;
   readonly frontEnds: readonly FrontEnd[];
   /** Ends the process soon, as a crash would. */
@@ -35,7 +37,16 @@ function flushDeferrer(): (device: Device, on: boolean, gone: AbortSignal) => Pr
 }
 
 /** What each method of the control protocol does. */
-export function createHandlers({ fleet, catalog, cache, settings, frontEnds, exit, shutdown }: Parts): Handlers {
+export function createHandlers({
+  fleet,
+  catalog,
+  cache,
+  opener,
+  settings,
+  frontEnds,
+  exit,
+  shutdown,
+}: Parts): Handlers {
   const deferFlushes = flushDeferrer();
   const { cacheBytes, workers } = settings;
   const preloaded = new WeakSet<Device>();
@@ -85,6 +96,13 @@ export function createHandlers({ fleet, catalog, cache, settings, frontEnds, exi
       await warm({ lowers, ranges, attachment: id }, gone);
       return detached.aborted ? null : { path, size };
     },
+    setPeers(peers) {
+      opener.setPeers(peers);
+      return opener.peerStatistics ?? null;
+    },
+    answerPeer: async ({ location, question }) =>
+      (await opener.answerPeer(location, question))?.toString("base64") ?? null,
+    cachedBytes: ({ layers }) => opener.cachedBytes(layers),
     async statistics() {
       const devices = await fleet.statistics();
       const { usedBytes, limitBytes } = cache;

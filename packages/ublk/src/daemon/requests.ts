@@ -1,11 +1,12 @@
 import { isAbsolute, normalize } from "node:path";
-import { layerLocationSchema } from "@varve/oci-lazy";
+import { layerLocationSchema, peerQuestionSchema, peerSettingsSchema } from "@varve/oci-lazy";
 import { z } from "zod";
 import type { Method, Params } from "../control/protocol.ts";
 import { DeviceError } from "../errors.ts";
 import { BAYS, SECTOR_BYTES, TRACE_RANGES_MAX } from "../limits.ts";
 
 const LOWERS_MAX = 255;
+const COUNTED_LAYERS_MAX = 4096;
 const LABEL_LENGTH_MAX = 4096;
 const PATH_LENGTH_MAX = 4095;
 
@@ -47,6 +48,9 @@ const schemas: { [M in Method]: z.ZodType<Params<M>> } = {
       ({ kind, lowers, upper, size, trace }) => kind !== "rack" || !(lowers.length > 0 || upper || size || trace),
       "a rack takes no lowers, upper, size or trace",
     ),
+  setPeers: peerSettingsSchema,
+  answerPeer: z.strictObject({ location, question: peerQuestionSchema }),
+  cachedBytes: z.strictObject({ layers: z.array(location).max(COUNTED_LAYERS_MAX) }),
   detach: identified,
   flush: identified,
   startTrace: identified,

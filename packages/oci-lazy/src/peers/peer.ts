@@ -1,0 +1,103 @@
+import type { Dispatcher } from "undici";
+import { collect } from "../oci/content.ts";
+import { PEER_PATH, type PeerRequest, type PeerSettings, type PeerStatistics } from "./protocol.ts";
+
+const TIMEOUT_MS = 1000;
+const REST_MS_MIN = 10_000;
+const REST_MS_MAX = 600_000;
+/** It lacks the chunks, does not know the layer, or is busy. None of these is a fault. */
+const DECLINED = 204;
+
+export interface PeerContext {
+  readonly settings: Omit<PeerSettings, "peers">;
+  readonly dispatcher: Promise<Dispatcher>;
+  readonly statistics: PeerStatistics;
+}
+
+/** Another node. After one failure no read waits for it again, until it has rested and answered a ping. */
+export class Peer {
+  readonly id: string;
+  readonly url: string;
+  readonly #context: PeerContext;
+  #failed = new AbortController();
+  #restMs = REST_MS_MIN;
+  #restsUntil = 0;
+
+  constructor(id: string, url: string, context: PeerContext) {
+    this.id = id;
+    this.url = url;
+    this.#context = context;
+  }
+
+  isUsable(): boolean {
+    if (!this.#failed.signal.aborted) return true;
+    if (performance.now() >= this.#restsUntil) void this.#ping();
+    return false;
+  }
+
+  /** Gives `length` bytes that are not yet verified, or `undefined`. It never rejects. */
+  async ask(request: PeerRequest, length: number): Promise<Buffer | undefined> {
+    // One failure also ends the other requests that wait for this peer.
+    const failed = this.#failed.signal;
+    try {
+      const bytes = await this.#exchange(request, length, failed);
+      if (bytes && request.ask === "fetch") this.#restMs = REST_MS_MIN;
+      return bytes;
+    } catch {
+      if (failed.aborted) return undefined;
+      this.#context.statistics.failures++;
+      this.#rest();
+      return undefined;
+    }
+  }
+
+  /** Says that it sent bytes which were not the layer's. */
+  distrust(): void {
+    this.#context.statistics.forgeries++;
+    this.#restMs = REST_MS_MAX;
+    this.#rest();
+  }
+
+  #rest(): void {
+    this.#failed.abort();
+    this.#restsUntil = performance.now() + this.#restMs;
+    this.#restMs = Math.min(REST_MS_MAX, 2 * this.#restMs);
+  }
+
+  async #ping(): Promise<void> {
+    this.#restsUntil = Number.POSITIVE_INFINITY;
+    try {
+      await this.#exchange({ ask: "ping" }, 0);
+      this.#failed = new AbortController();
+    } catch {
+      this.#restsUntil = performance.now() + REST_MS_MIN;
+    }
+  }
+
+  async #exchange(request: PeerRequest, length: number, signal?: AbortSignal): Promise<Buffer | undefined> {
+    const { headers, timeoutMs = TIMEOUT_MS } = this.#context.settings;
+    const dispatcher = await this.#context.dispatcher;
+    const late = AbortSignal.timeout(request.ask === "fetch" ? 2 * timeoutMs : timeoutMs);
+    const either = AbortSignal.any(signal ? [late, signal] : [late]);
+    const exchange = async (): Promise<Buffer | undefined> => {
+      const { statusCode, body } = await dispatcher.request({
+        origin: new URL(this.url).origin,
+        path: PEER_PATH,
+        method: "POST",
+        headers: { ...headers, "content-type": "application/json" },
+        body: JSON.stringify(request),
+        signal: either,
+      });
+      const bytes = await collect(body, length, "A peer's answer");
+      if (statusCode === DECLINED) return undefined;
+      if (statusCode !== 200 || bytes.length !== length) throw new Error(`The peer answered HTTP ${statusCode}.`);
+      return bytes;
+    };
+    either.throwIfAborted();
+    // undici heeds a signal only once it has connected.
+    const { promise, resolve, reject } = Promise.withResolvers<Buffer | undefined>();
+    either.addEventListener("abort", reject);
+    exchange().then(resolve, reject);
+    return await promise.finally(() => either.removeEventListener("abort", reject));
+  }
+}

@@ -42,7 +42,11 @@ test("an outdated built-in template is made again, once, by its name or its ID, 
   const outdated = { id: "its-id", recipe: "built-in:app:1:boot", content: {} };
   const known = (reference: string) => (["app", outdated.id].includes(reference) ? outdated : undefined);
   const templates = new Templates({
-    host: { bootFiles: async () => ({ fingerprint: "boot" }), vmm: { identity: { name: "qemu" } } },
+    host: {
+      bootFiles: async () => ({ fingerprint: "boot" }),
+      vmm: { identity: { name: "qemu" } },
+      store: { repository: {} },
+    },
     catalog: { known, find: async (reference: string) => known(reference) },
   } as unknown as ConstructorParameters<typeof Templates>[0]);
   const image = vi.fn(() => new Promise<string>(() => {}));

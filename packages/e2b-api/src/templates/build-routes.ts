@@ -30,17 +30,17 @@ const logFields = {
   level: z.enum(LOG_LEVELS).default("debug"),
 };
 
-function register(
+async function register(
   runtime: Runtime,
   caller: Caller,
   body: z.infer<typeof registrationSchema>,
-): z.infer<typeof registeredSchema> {
+): Promise<z.infer<typeof registeredSchema>> {
   const given = body.name ?? body.alias;
   if (!given) throw new HttpError(400, "name: a template needs one.");
   const team = teamOfName(caller, given);
   const name = claimName(runtime.snapshots, caller, team, given);
   const freeMiB = body.minFreeDiskMb ?? 0;
-  const build = runtime.builds.register({
+  const build = await runtime.builds.register({
     team,
     name,
     tags: body.tags ?? [],
@@ -64,7 +64,7 @@ async function start(runtime: Runtime, caller: Caller, build: BuildInfo, plan: B
     const template = "template" in stage.from && (await startingPoint(snapshots, caller, stage.from.template));
     stages.push(template ? { ...stage, from: { template } } : stage);
   }
-  builds.start(build.id, { ...plan, stages }, { anonymous: !caller.admin });
+  await builds.start(build.id, { ...plan, stages }, { anonymous: !caller.admin });
 }
 
 const atLevel = (entries: readonly BuildLogEntry[], level: BuildLogEntry["level"]): readonly BuildLogEntry[] =>
@@ -76,7 +76,7 @@ export function addBuildRoutes(api: Api, runtime: Runtime): void {
   for (const path of ["/v3/templates", "/v2/templates"]) {
     const schema = { summary: "Register a build", body: registrationSchema, response: { 202: registeredSchema } };
     api.post(path, { schema }, async (request, reply) =>
-      reply.code(202).send(register(runtime, request.caller, request.body)),
+      reply.code(202).send(await register(runtime, request.caller, request.body)),
     );
   }
 
@@ -141,9 +141,9 @@ export function addBuildRoutes(api: Api, runtime: Runtime): void {
         },
       },
     },
-    ({ caller, params, query: { logsOffset, limit, level } }) => {
+    async ({ caller, params, query: { logsOffset, limit, level } }) => {
       const { id, template, status, failure } = ownBuild(runtime, caller, params);
-      const logEntries = atLevel(builds.log(id), level)
+      const logEntries = atLevel(await builds.log(id), level)
         .slice(logsOffset, logsOffset + limit)
         .map(logEntry);
       return { templateID: templateIdOf(template), buildID: id, status, logs: [], logEntries, reason: failure };
@@ -164,8 +164,8 @@ export function addBuildRoutes(api: Api, runtime: Runtime): void {
         response: { 200: z.object({ logs: entries }) },
       },
     },
-    ({ caller, params, query: { cursor, direction, limit, level } }) => {
-      const all = atLevel(builds.log(ownBuild(runtime, caller, params).id), level);
+    async ({ caller, params, query: { cursor, direction, limit, level } }) => {
+      const all = atLevel(await builds.log(ownBuild(runtime, caller, params).id), level);
       const wanted =
         direction === "forward"
           ? all.filter(({ at }) => at >= (cursor ?? 0))

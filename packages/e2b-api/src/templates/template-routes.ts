@@ -16,6 +16,7 @@ import {
 } from "./lookup.ts";
 import { addUploadRoutes } from "./upload-routes.ts";
 import { buildIdOf, listed, listedSchema, withBuilds, withBuildsSchema } from "./views.ts";
+import { addWarmRoutes } from "./warm-routes.ts";
 
 const params = z.object({ templateID: reference });
 const tagList = z.array(reference).min(1).max(100);
@@ -24,7 +25,13 @@ const texts = z.array(z.string());
 /** A tag may come as `name:tag`. */
 const bareTag = (tag: string): string => tag.slice(tag.lastIndexOf(":") + 1).toLowerCase();
 
-export function addTemplateRoutes(api: Api, { runtime }: RouteContext): void {
+export function addTemplateRoutes(api: Api, context: RouteContext): void {
+  const { runtime } = context;
+  api.addHook("preHandler", (request, _reply, done) => {
+    if (!/^(\/v\d|\/varve)?\/(templates|origins|warm)\b/.test(request.routeOptions.url ?? "")) return done();
+    runtime.builds.catchUp((request.params as { buildID?: string }).buildID).then(() => done(), done);
+  });
+  addWarmRoutes(api, context);
   addBuildRoutes(api, runtime);
   addUploadRoutes(api, runtime);
   addLookupRoutes(api, runtime);

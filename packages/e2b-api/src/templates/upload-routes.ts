@@ -1,5 +1,5 @@
 // The archives of COPY steps. An SDK sends one with no key, so its address carries a signature.
-import { createHmac, randomBytes, timingSafeEqual } from "node:crypto";
+import { createHmac, timingSafeEqual } from "node:crypto";
 import type { Runtime } from "@varve/runtime";
 import { z } from "zod";
 import { type Api, addStreamingRoutes, noContent } from "../control/api.ts";
@@ -11,9 +11,8 @@ import { archiveKey } from "./plans.ts";
 const LINK_MS = 3600_000;
 
 export function addUploadRoutes(api: Api, runtime: Runtime): void {
-  const secret = randomBytes(32);
   const sign = (...fields: unknown[]): string =>
-    createHmac("sha256", secret).update(JSON.stringify(fields)).digest("hex");
+    createHmac("sha256", runtime.builds.uploadSecret).update(JSON.stringify(fields)).digest("hex");
 
   api.get(
     "/templates/:templateID/files/:hash",

@@ -1,4 +1,4 @@
-import { randomUUID } from "node:crypto";
+import { randomBytes, randomUUID } from "node:crypto";
 import { availableParallelism } from "node:os";
 import type { ImageConfig } from "@varve/oci-lazy";
 import { messageOf, RuntimeError, storageFull } from "../errors.ts";
@@ -8,6 +8,7 @@ import type { Catalog } from "../snapshots/catalog.ts";
 import { type Draft, fingerprintOf, type Templates } from "../snapshots/templates.ts";
 import { checkedName, splitName, taggedName } from "../store/names.ts";
 import { ARCHIVE_BYTES_MAX, archiveTooLarge, BuildCache } from "./cache.ts";
+import type { FellowListener, Fellows } from "./fellows.ts";
 import { checkedShape, type ImageAccess, type Shape } from "./image-content.ts";
 import { BuildLog, type BuildLogEntry } from "./log.ts";
 import { make } from "./make.ts";
@@ -16,6 +17,7 @@ import { type BuildPlan, checkPlan, type Origin } from "./plan.ts";
 import { TeamQueue } from "./queue.ts";
 import { type BuildInfo, BuildRecords } from "./records.ts";
 import { credentialsOf } from "./registry-login.ts";
+import { SharedBuilds } from "./shared-builds.ts";
 import { Tags } from "./tags.ts";
 
 const CONCURRENT_RESOLVES = 8;
@@ -38,7 +40,7 @@ interface Job {
   readonly log: BuildLog;
   readonly members: Set<string>;
   readonly cancel: AbortController;
-  readonly lease: Disposable;
+  readonly held: AsyncDisposable;
   readonly made: Promise<Draft>;
   /** Lets no more builds join. */
   close(): void;
@@ -61,6 +63,9 @@ export class Builds {
   /** By what is to be built. A job leaves once it has failed, or a later build would find its template. */
   readonly #joinable = new Map<string, Job>();
   readonly #running = new Map<string, { build: BuildInfo; job: Job }>();
+  readonly #starting = new Set<string>();
+  readonly #secret = randomBytes(32);
+  #shared: SharedBuilds | undefined;
 
   /** Call it after machines are recovered. It settles the builds that an earlier server left. */
   constructor(parts: Parts) {
@@ -68,37 +73,69 @@ export class Builds {
     this.#parts = parts;
     this.#records = new BuildRecords(store.database);
     this.tags = new Tags(parts, this.#records);
-    background.retry("settle interrupted builds", this.#settler(this.#records.building()));
-    background.every(TIDY_MS, "expire old builds", () => {
+    const interrupted = this.#records.building().filter((build) => this.#isOwn(build));
+    background.retry("settle interrupted builds", this.#settler(interrupted));
+    background.every(TIDY_MS, "expire old builds", async () => {
+      await store.repository.fellows?.remove(this.#records.expired());
       this.#records.prune();
-      return background.abandonable(BuildCache.expire(store));
+      await background.abandonable(Promise.all([BuildCache.expire(store), this.#shared?.sweepLogs()]));
     });
   }
 
+  /** Signs the addresses of uploads. */
+  get uploadSecret(): Uint8Array {
+    return this.#parts.host.store.repository.fellows?.secret ?? this.#secret;
+  }
+
+  /** Shares builds, templates and conversions with a cluster from now on. It is for `@varve/cluster` alone. */
+  join(fellows: Fellows): FellowListener {
+    this.#parts.host.store.repository.fellows = fellows;
+    this.#shared = new SharedBuilds({
+      ...this.#parts,
+      fellows,
+      records: this.#records,
+      isRunning: (id) => this.#running.has(id) || this.#starting.has(id),
+      onDeleted: () => this.#cancelDeleted(),
+    });
+    return this.#shared;
+  }
+
+  /** In a cluster, learns what the other servers have done to templates so far, and to this build. */
+  async catchUp(id?: string): Promise<void> {
+    await this.#shared?.catchUp(id);
+  }
+
   /** Records a build, which waits for `start`. */
-  register({ team, name, tags: moreTags = [], cpuCount, memoryMiB, diskMiB }: BuildRequest): BuildInfo {
+  async register({ team, name, tags: moreTags = [], cpuCount, memoryMiB, diskMiB }: BuildRequest): Promise<BuildInfo> {
     checkedShape(this.#parts.host, { cpuCount, memoryMiB, diskMiB });
     const { template, tag } = splitName(checkedName(name));
     const given = name.includes(":") || moreTags.length === 0 ? [tag, ...moreTags] : moreTags;
     const tags = [...new Set(given.map((tag) => splitName(taggedName(template, tag)).tag))];
     if (tags.length > TAGS_MAX) throw new RuntimeError("BAD_REQUEST", `A build may have ${TAGS_MAX} tags.`);
     const head = { id: randomUUID(), status: "waiting", createdAt: Date.now() } as const;
-    const build = { ...head, team, template, tags, cpuCount, memoryMiB, diskMiB };
-    this.#records.insert(build);
+    const { fellows, serverId } = this.#parts.host.store.repository;
+    const build = { ...head, node: fellows && serverId, team, template, tags, cpuCount, memoryMiB, diskMiB };
+    await fellows?.write(build, undefined);
+    this.#records.put(build);
     return build;
   }
 
   /** Starting a build again does nothing, since clients repeat a request whose answer they missed. */
-  start(id: string, plan: BuildPlan, { anonymous }: Pick<ImageAccess, "anonymous"> = {}): void {
-    const { background } = this.#parts.host;
+  async start(id: string, plan: BuildPlan, { anonymous }: Pick<ImageAccess, "anonymous"> = {}): Promise<void> {
+    const { background, store } = this.#parts.host;
     background.signal.throwIfAborted();
     checkPlan(plan);
     const waiting = this.#records.get(id);
-    if (waiting?.status !== "waiting") return;
+    if (waiting?.status !== "waiting" || this.#starting.has(id)) return;
     if ([...this.#running.values()].filter(({ build }) => build.team === waiting.team).length >= TEAM_BUILDS_MAX) {
       throw new RuntimeError("UNAVAILABLE", `A team may have ${TEAM_BUILDS_MAX} builds under way. Try again later.`);
     }
-    const build = { ...waiting, status: "building" } as const;
+    const { fellows, serverId } = store.repository;
+    const build = { ...waiting, status: "building", node: waiting.node && serverId } as const;
+    if (fellows && waiting.node) {
+      this.#starting.add(id);
+      if (!(await fellows.write(build, "waiting").finally(() => this.#starting.delete(id)))) return;
+    }
     this.#records.update(build);
     const job = this.#jobFor(build, plan, anonymous);
     job.members.add(id);
@@ -110,22 +147,22 @@ export class Builds {
     return this.#records.get(id);
   }
 
-  /** A template's recent builds on this server, newest first. */
+  /** A template's recent builds, newest first. */
   of(template: string): BuildInfo[] {
     return this.#records.of(template, LISTED_BUILDS_MAX);
   }
 
-  log(id: string): readonly BuildLogEntry[] {
+  async log(id: string): Promise<readonly BuildLogEntry[]> {
+    const build = this.#records.get(id);
+    if (this.#shared && build && !this.#isOwn(build)) return this.#shared.log(id);
     return this.#running.get(id)?.job.log.entries ?? this.#records.log(id);
   }
 
   /** Deletes a template with all its tags and builds, and ends those under way. Its sandboxes are not affected. */
   async delete(template: string): Promise<void> {
+    await this.#parts.host.store.repository.fellows?.remove(this.#records.of(template, -1).map(({ id }) => id));
     this.#records.deleteAll(template);
-    for (const { build, job } of this.#running.values()) {
-      if (build.template === template && job.members.values().every((id) => !this.#records.get(id)))
-        job.cancel.abort(new RuntimeError("NOT_FOUND", "The template was deleted."));
-    }
+    this.#cancelDeleted();
     await this.tags.remove(template);
   }
 
@@ -157,6 +194,17 @@ export class Builds {
     return { env: Object.entries(env).map((pair) => pair.join("=")), user, workingDir, entrypoint: [], cmd: [] };
   }
 
+  #isOwn({ node }: BuildInfo): boolean {
+    return node === undefined || node === this.#parts.host.store.repository.serverId;
+  }
+
+  #cancelDeleted(): void {
+    for (const { job } of this.#running.values()) {
+      if (job.members.values().every((id) => !this.#records.get(id)))
+        job.cancel.abort(new RuntimeError("NOT_FOUND", "The template was deleted."));
+    }
+  }
+
   #jobFor({ team, cpuCount, memoryMiB, diskMiB }: BuildInfo, plan: BuildPlan, anonymous?: boolean): Job {
     const { host } = this.#parts;
     const request = { team, anonymous, cpuCount, memoryMiB, diskMiB };
@@ -164,12 +212,13 @@ export class Builds {
     const key = fingerprintOf([request, plan]);
     const twin = this.#joinable.get(key);
     if (twin && !twin.cancel.signal.aborted) return twin;
-    const [log, cancel, lease] = [new BuildLog(), new AbortController(), host.store.blobs.lease()];
+    const [log, cancel, held] = [new BuildLog(), new AbortController(), new AsyncDisposableStack()];
+    const lease = held.use(host.store.blobs.lease());
     const signal = AbortSignal.any([host.background.signal, cancel.signal]);
     const limits = { resolving: this.#resolving, booting: this.#booting };
-    const made = make({ ...this.#parts, ...limits, team, request, log, lease, signal }, plan);
+    const made = make({ ...this.#parts, ...limits, team, request, log, lease, held, signal }, plan);
     const close = (): unknown => this.#joinable.get(key) === job && this.#joinable.delete(key);
-    const job: Job = { log, cancel, lease, made, close, members: new Set<string>() };
+    const job: Job = { log, cancel, held, made, close, members: new Set<string>() };
     this.#joinable.set(key, job);
     return job;
   }
@@ -177,13 +226,14 @@ export class Builds {
   async #see(build: BuildInfo, job: Job): Promise<void> {
     const { store, background } = this.#parts.host;
     const { log } = job;
-    using _leave = {
-      [Symbol.dispose]: () => {
+    await using _leave = {
+      [Symbol.asyncDispose]: async () => {
         this.#running.delete(build.id);
         job.members.delete(build.id);
-        if (job.members.size === 0) job.lease[Symbol.dispose]();
+        if (job.members.size === 0) await job.held[Symbol.asyncDispose]();
       },
     };
+    const copying = this.#shared?.follow(build.id, log.entries);
     let outcome: Pick<BuildInfo, "status" | "snapshotId" | "failure">;
     try {
       outcome = { status: "ready", snapshotId: await this.tags.adopt(build, await job.made) };
@@ -198,7 +248,11 @@ export class Builds {
     const finishedAt = Date.now();
     const isOvertaken = outcome.status === "ready" && outcome.snapshotId === undefined;
     const ending = isOvertaken ? [{ at: finishedAt, level: "warn", message: OVERTAKEN, step: log.step } as const] : [];
-    this.#records.update({ ...build, ...outcome, finishedAt }, [...log.entries, ...ending]);
+    const [ended, entries] = [{ ...build, ...outcome, finishedAt }, [...log.entries, ...ending]];
+    // Whoever sees the outcome must find the whole log.
+    await copying?.end(entries);
+    this.#records.update(ended, entries);
+    this.#shared?.finish(ended);
     await this.#parts.pools.trim();
   }
 

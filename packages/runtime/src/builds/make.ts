@@ -2,6 +2,7 @@
 import { blobsOf } from "../content.ts";
 import type { Host } from "../machine/host.ts";
 import { whyNotRunnable } from "../machine/launch.ts";
+import type { Catalog } from "../snapshots/catalog.ts";
 import type { Details } from "../snapshots/details.ts";
 import { type Draft, fingerprintOf } from "../snapshots/templates.ts";
 import { documentKey } from "../store/snapshots.ts";
@@ -21,6 +22,9 @@ export interface MakeParts extends OriginParts {
   /** Finding out whether anything has changed takes its turn here, and never waits for a build that boots. */
   readonly resolving: TeamQueue;
   readonly booting: TeamQueue;
+  readonly catalog: Catalog;
+  /** What is kept until the template has its names. */
+  readonly held: AsyncDisposableStack;
 }
 
 function shortened(text: string): string {
@@ -46,6 +50,14 @@ export async function make(parts: MakeParts, plan: BuildPlan): Promise<Draft> {
   const isForced = plan.force || plan.stages.some(({ steps }) => steps.some((step) => step.force));
   const current = isForced ? undefined : await findCurrent(parts, recipe);
   if (current) return current;
+  const { fellows } = host.store.repository;
+  if (fellows && !isForced) {
+    const onWait = (): void => log.say("Waiting for the same build, which is under way elsewhere");
+    parts.held.use(await fellows.lock(`build ${team} ${recipe}`, { signal, onWait }));
+    await parts.catalog.refreshAnew();
+    const theirs = await findCurrent(parts, recipe);
+    if (theirs) return theirs;
+  }
   const ahead = booting.aheadOf(team);
   if (ahead > 0) log.say(`Queued behind ${ahead} other builds`);
   return booting.run(team, async () => {

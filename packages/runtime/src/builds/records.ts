@@ -5,6 +5,8 @@ import type { BuildLogEntry } from "./log.ts";
 const KEPT_MS = 7 * 24 * 3600_000;
 const KEPT_BUILDS = 50_000;
 const KEPT_LOGS = 1000;
+const BEYOND = "coalesce((select created_at from builds order by created_at desc limit 1 offset ?), 0)";
+const EXPIRED = `status != 'building' and created_at <= max(?, ${BEYOND})`;
 
 export interface BuildInfo extends Shape {
   /** A UUID. */
@@ -15,6 +17,8 @@ export interface BuildInfo extends Shape {
   readonly tags: readonly string[];
   /** It waits until it is given its steps. */
   readonly status: "waiting" | "building" | "ready" | "error";
+  /** In a cluster: the server that registered it, and then the one that runs it. */
+  readonly node?: string;
   readonly createdAt: number;
   readonly finishedAt?: number;
   /** What it made, or found to be current. A build that lost all its tags to later ones has none. */
@@ -22,7 +26,7 @@ export interface BuildInfo extends Shape {
   readonly failure?: { readonly message: string; readonly step?: string };
 }
 
-/** This server's recent builds. */
+/** Recent builds: this server's, and those of its cluster. */
 export class BuildRecords {
   readonly #database: Database;
 
@@ -41,7 +45,8 @@ export class BuildRecords {
 
   /** Whether a build that was asked for after this one gave the tag to that snapshot. */
   hasLater(id: string, tag: string, snapshotId: string): boolean {
-    const sql = `select 1 from builds as own join builds as later on later.template = own.template and later.rowid > own.rowid
+    const sql = `select 1 from builds as own join builds as later on later.template = own.template
+      and (later.created_at, later.rowid) > (own.created_at, own.rowid)
       where own.id = ? and later.body ->> 'snapshotId' = ? and ? in (select value from json_each(later.body, '$.tags'))`;
     return this.#database.get(sql, id, snapshotId, tag) !== undefined;
   }
@@ -70,15 +75,36 @@ export class BuildRecords {
     this.#database.run(sql, build.status, JSON.stringify(build), JSON.stringify(log), build.id);
   }
 
+  /** Adds or replaces a record, and leaves its log. */
+  put(build: BuildInfo): void {
+    const sql = "update builds set status = ?, body = ? where id = ?";
+    if (this.get(build.id)) this.#database.run(sql, build.status, JSON.stringify(build), build.id);
+    else this.insert(build);
+  }
+
+  /** The IDs of a cluster's builds. */
+  shared(): string[] {
+    return this.#database.all<BuildInfo>("select id from builds where body ->> 'node' is not null").map(({ id }) => id);
+  }
+
+  delete(id: string): void {
+    this.#database.run("delete from builds where id = ?", id);
+  }
+
   deleteAll(template: string): void {
     this.#database.run("delete from builds where template = ?", template);
   }
 
+  /** The IDs of those that `prune` would delete. */
+  expired(): string[] {
+    const sql = `select id from builds where ${EXPIRED}`;
+    return this.#database.all<BuildInfo>(sql, Date.now() - KEPT_MS, KEPT_BUILDS).map(({ id }) => id);
+  }
+
   prune(): void {
-    const beyond = "coalesce((select created_at from builds order by created_at desc limit 1 offset ?), 0)";
-    const sql = `delete from builds where status != 'building' and created_at <= max(?, ${beyond})`;
+    const sql = `delete from builds where ${EXPIRED}`;
     this.#database.run(sql, Date.now() - KEPT_MS, KEPT_BUILDS);
-    this.#database.run(`update builds set log = null where log is not null and created_at <= ${beyond}`, KEPT_LOGS);
+    this.#database.run(`update builds set log = null where log is not null and created_at <= ${BEYOND}`, KEPT_LOGS);
   }
 
   #select(clause: string, ...values: (string | number)[]): BuildInfo[] {

@@ -9,6 +9,7 @@ import type { Draft, Templates } from "../snapshots/templates.ts";
 import { canonicalName, DEFAULT_TAG, splitName, taggedName } from "../store/names.ts";
 import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
 import type { BuildInfo, BuildRecords } from "./records.ts";
+import { inClusterTurn } from "./shared-builds.ts";
 
 interface Parts {
   readonly host: Host;
@@ -44,7 +45,7 @@ export class Tags {
   /** Moves the tags to one of the template's builds. */
   assign(template: string, snapshotId: string, tags: readonly string[]): Promise<void> {
     const names = tags.map((tag) => taggedName(template, tag));
-    return this.#turns.run(template, async () => {
+    return this.#inTurn(template, async () => {
       const { host, templates, pools } = this.#parts;
       const snapshot = host.store.snapshots.get(snapshotId);
       if (!snapshot) throw snapshotNotFound(snapshotId);
@@ -57,7 +58,7 @@ export class Tags {
   remove(template: string, tags?: readonly string[]): Promise<void> {
     const { database, snapshots } = this.#parts.host.store;
     const given = tags?.map((tag) => taggedName(template, tag));
-    return this.#turns.run(template, async () => {
+    return this.#inTurn(template, async () => {
       database.transaction(() => {
         for (const binding of (given ?? snapshots.namesUnder(template)).flatMap((name) => snapshots.bindingsOf(name))) {
           snapshots.unbind(binding);
@@ -73,7 +74,7 @@ export class Tags {
   setPublic(template: string, isPublic: boolean): Promise<void> {
     const { host, templates } = this.#parts;
     const { snapshots, blobs, transfers } = host.store;
-    return this.#turns.run(template, async () => {
+    return this.#inTurn(template, async () => {
       for (const old of this.#holders(template)) {
         if (old.kind !== "template" || old.team === undefined) {
           throw new RuntimeError("BAD_REQUEST", "Only a team's own template can be published, and not a snapshot.");
@@ -91,8 +92,9 @@ export class Tags {
   /** Gives a finished build its tags, and gives the ID of its snapshot, unless later builds have them all. */
   adopt(build: BuildInfo, draft: Draft): Promise<string | undefined> {
     const { catalog, templates } = this.#parts;
-    return this.#turns.run(build.template, async () => {
+    return this.#inTurn(build.template, async () => {
       const names = build.tags.map((tag) => taggedName(build.template, tag));
+      await this.#parts.host.store.repository.fellows?.catchUp();
       for (const name of names) await catalog.find(name);
       if (!this.#records.get(build.id)) throw new RuntimeError("NOT_FOUND", "The template was deleted.");
       const holders = this.#holders(build.template).filter(({ team }) => team === build.team);
@@ -106,9 +108,16 @@ export class Tags {
       await templates.name(snapshot, free);
       // Within the turn, since the next one goes by it.
       this.#records.update({ ...build, snapshotId: snapshot.id });
+      await this.#parts.host.store.repository.fellows
+        ?.write({ ...build, snapshotId: snapshot.id }, "building")
+        .catch(() => undefined);
       catalog.markUsed(snapshot);
       return snapshot.id;
     });
+  }
+
+  #inTurn<T>(template: string, work: () => Promise<T>): Promise<T> {
+    return this.#turns.run(template, () => inClusterTurn(this.#parts, `tags ${template}`, work));
   }
 
   #holders(template: string): SnapshotRecord[] {

@@ -1,5 +1,5 @@
-// The repository's keys and documents. No object but a `used/` or `images/` one is ever rewritten, so a deletion cannot
-// destroy another server's later write.
+// The repository's keys and documents. No object but a `used/`, `images/` or `build-logs/` one is ever rewritten, so a
+// deletion cannot destroy another server's later write.
 import { z } from "zod";
 import { contentSchema } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
@@ -14,6 +14,8 @@ const digest = z.string().regex(/^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$/);
 export const publishedBlobSchema = z.object({
   digest,
   size: z.int().min(0),
+  /** The seal of its chunks' digests, without which no peer is asked for it. */
+  chunks: z.string().optional(),
   /** A layer of an overlaybd image stays in its registry. */
   origin: z.object({ registry: z.string(), repository: z.string(), plainHttp: z.boolean().optional() }).optional(),
 });
@@ -69,6 +71,7 @@ export const keys = {
   paused: (sandboxId: string, snapshotId: string): string => `paused/${sandboxId}/${snapshotId}`,
   claim: (snapshotId: string): string => `claims/${snapshotId}`,
   image: (key: string): string => `images/${key}`,
+  buildLog: (id: string): string => `build-logs/${id}`,
   used: (snapshotId: string): string => `used/${snapshotId}`,
   hold: (serverId: string, digest: string, holder: string): string =>
     `holds/${serverId}/${digest.replace(":", "-")}.${holder}`,

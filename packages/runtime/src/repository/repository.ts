@@ -1,6 +1,7 @@
 import { resolve } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import type { z } from "zod";
+import type { Fellows } from "../builds/fellows.ts";
 import { RuntimeError } from "../errors.ts";
 import { newId } from "../ids.ts";
 import { DirectoryStore } from "./directory.ts";
@@ -25,6 +26,8 @@ export class Repository {
   readonly objects: ObjectStore;
   readonly id: string;
   readonly serverId: string;
+  /** The other servers, once this one has joined their cluster. */
+  fellows: Fellows | undefined;
 
   constructor(objects: ObjectStore, id: string, serverId: string) {
     this.objects = objects;

@@ -1,3 +1,4 @@
+import { TABLE_SUFFIX } from "@varve/oci-lazy";
 import pLimit from "p-limit";
 import { blobsOf } from "../content.ts";
 import {
@@ -41,7 +42,7 @@ export class Survey {
 
   /** The size of each blob, by digest. */
   async blobs(): Promise<Map<string, number>> {
-    const objects = await this.#repository.objects.list("blobs/");
+    const objects = (await this.#repository.objects.list("blobs/")).filter(({ key }) => !key.endsWith(TABLE_SUFFIX));
     return new Map(objects.map(({ key, size }) => [digestOfBlobKey(key), size]));
   }
 

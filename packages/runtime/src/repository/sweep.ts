@@ -1,3 +1,4 @@
+import { TABLE_SUFFIX } from "@varve/oci-lazy";
 import pLimit from "p-limit";
 import { allOrFirstFailure } from "../async/settle.ts";
 import { newId } from "../ids.ts";
@@ -36,6 +37,8 @@ export async function sweepBlobs(
   const limit = pLimit(CONCURRENT_DELETIONS);
   const remove = async (digest: string): Promise<void> => {
     if (alive.has(digest) || Date.now() > endsAt - DELETION_MS_MAX) return;
+    // First, since nothing would find a table whose layer is gone.
+    await objects.delete(keys.blob(digest) + TABLE_SUFFIX);
     await objects.delete(keys.blob(digest));
     deleted.push(digest);
   };

@@ -28,7 +28,9 @@ export class ImageLayers implements LayerStore {
     const key = this.#prefix + chain;
     const { blobs, removals, repository } = this.#store;
     return removals.turns.run(keys.image(key), async () => {
-      const id = (await this.#reuse(keys.image(key))) ?? (await this.#convert(produce));
+      const found = await this.#reuse(keys.image(key));
+      await using lock = found ? undefined : await repository.fellows?.lock(`layer ${key}`, { signal: this.#signal });
+      const id = found ?? (lock && (await this.#reuse(keys.image(key)))) ?? (await this.#convert(produce));
       const layer = blobs.published(id);
       // Written even when it is there, since its age is how long the layer has gone unused.
       await repository.objects.put(keys.image(key), encodeDocument({ layer }));
@@ -43,10 +45,10 @@ export class ImageLayers implements LayerStore {
     if (known) return known;
     if (location.type === "file") return this.#upload({ digest, size, path: location.path });
     if (location.type !== "registry") throw new Error(`An image's layer cannot come from ${location.type}.`);
-    const { registry, repository, access } = location;
+    const { registry, repository, access, chunks } = location;
     return importLayer(
       this.#store,
-      { digest, size, origin: { registry, repository, plainHttp: access?.plainHttp } },
+      { digest, size, chunks, origin: { registry, repository, plainHttp: access?.plainHttp } },
       this.#lease,
     );
   }

@@ -1,6 +1,7 @@
 import { diffStacks, type FileChange, type Layer, type LayerLocation, publishImage } from "@varve/oci-lazy";
 import { waitAtMost } from "../async/settle.ts";
 import { type ImageAccess, registryAccess } from "../builds/image-content.ts";
+import { inClusterTurn } from "../builds/shared-builds.ts";
 import { blobsOf } from "../content.ts";
 import { describeSnapshot, type SnapshotInfo } from "../info.ts";
 import type { Host } from "../machine/host.ts";
@@ -9,6 +10,7 @@ import type { Lease } from "../store/blobs.ts";
 import { documentKey, type SnapshotQuery, type SnapshotRecord } from "../store/snapshots.ts";
 import { isBuiltIn } from "./base.ts";
 import { type Catalog, snapshotNotFound } from "./catalog.ts";
+import { LayerCache } from "./layer-cache.ts";
 import type { Publisher } from "./publisher.ts";
 import type { PullRequest, Templates } from "./templates.ts";
 
@@ -30,10 +32,12 @@ export interface LibraryQuery extends Omit<SnapshotQuery, "kind"> {
 
 /** Templates and snapshots. Each is named by its ID or by one of its names. */
 export class Library {
+  readonly layers: LayerCache;
   readonly #parts: Parts;
 
   constructor(parts: Parts) {
     this.#parts = parts;
+    this.layers = new LayerCache(parts.host, parts.templates);
   }
 
   async get(reference: string): Promise<SnapshotInfo> {
@@ -78,12 +82,14 @@ export class Library {
     const { host, catalog, pools } = this.#parts;
     const { database, snapshots } = host.store;
     const snapshot = await catalog.get(reference);
-    database.transaction(() => {
-      // An earlier holder of the name must not get it back.
-      for (const name of snapshots.namesOf(snapshot.id))
-        for (const binding of snapshots.bindingsOf(name)) snapshots.unbind(binding);
-      snapshots.remove(snapshot);
-    });
+    const remove = async (): Promise<void> =>
+      database.transaction(() => {
+        // An earlier holder of the name must not get it back.
+        for (const name of snapshots.namesOf(snapshot.id))
+          for (const binding of snapshots.bindingsOf(name)) snapshots.unbind(binding);
+        snapshots.remove(snapshot);
+      });
+    await (snapshot.kind === "template" ? inClusterTurn(this.#parts, `snapshot ${snapshot.id}`, remove) : remove());
     await pools.trim();
   }
 

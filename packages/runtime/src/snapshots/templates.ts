@@ -12,6 +12,7 @@ import {
   imageContent,
   type Shape,
 } from "../builds/image-content.ts";
+import { inClusterTurn } from "../builds/shared-builds.ts";
 import type { Content } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { BASE_IMAGE_VERSION, ensureBaseImage } from "../host/base-image.ts";
@@ -123,7 +124,12 @@ export class Templates {
   pull(request: PullRequest): Promise<SnapshotRecord> {
     const { team = DEFAULT_TEAM } = request;
     const name = checkedName(request.name);
-    return this.#names.run(name, () => this.#pulls(() => this.#make({ ...request, name, team })));
+    const onWait = (): void => request.onProgress?.({ label: "Waiting for another node" });
+    const make = (): Promise<SnapshotRecord> => this.#make({ ...request, name, team });
+    // A lock's holder never queues, or two nodes' queues could wait for each other.
+    return this.#names.run(name, () =>
+      this.#pulls(() => inClusterTurn(this.#parts, `pull ${name}`, make, { signal: request.signal, onWait })),
+    );
   }
 
   /** Gives a template, which has no name yet, once the repository has it. */
@@ -170,17 +176,25 @@ export class Templates {
     const { host, catalog, cache } = this.#parts;
     return this.#names.run(commonName, async () => {
       const recipe = `${BUILT_IN_RECIPE}${commonName}:${version}:${(await host.bootFiles()).fingerprint}`;
-      const common = await catalog.find(commonName);
-      if (common && !isBuiltIn(common)) return common;
-      const ownName = `${commonName}:${hostTag(host.vmm.identity)}`;
-      const needsOwn = common && (whyNotRunnable(host, common.content) || catalog.known(ownName));
-      const name = needsOwn ? ownName : commonName;
-      let template = await catalog.find(name);
-      if (template?.recipe !== recipe || whyNotRunnable(host, template.content)) {
+      const look = async (): Promise<{ name: string; current?: SnapshotRecord }> => {
+        const common = await catalog.find(commonName);
+        if (common && !isBuiltIn(common)) return { name: commonName, current: common };
+        const ownName = `${commonName}:${hostTag(host.vmm.identity)}`;
+        const needsOwn = common && (whyNotRunnable(host, common.content) || catalog.known(ownName));
+        const name = needsOwn ? ownName : commonName;
+        const found = await catalog.find(name);
+        return found?.recipe === recipe && !whyNotRunnable(host, found.content) ? { name, current: found } : { name };
+      };
+      const make = async (): Promise<SnapshotRecord> => {
+        const { name, current } = await look();
+        if (current) return current;
         const source = await image(cache);
         cache.report(`building the template "${name}"`);
-        template = await this.#make({ ...rest, source, name }, { recipe, source: commonName });
-      }
+        return this.#make({ ...rest, source, name }, { recipe, source: commonName });
+      };
+      const onWait = (): void => cache.report(`waiting for another node to build the template "${commonName}"`);
+      const template =
+        (await look()).current ?? (await inClusterTurn(this.#parts, `built-in ${commonName}`, make, { onWait }));
       this.#current.add(template.id);
       return template;
     });

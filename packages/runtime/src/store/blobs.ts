@@ -22,6 +22,7 @@ export interface Blob {
   readonly digest: string | null;
   readonly size: number | null;
   readonly origin: string | null;
+  readonly chunks: string | null;
   /** Whether the repository, or its registry, has it. */
   readonly stored: number;
   /** Whether this server keeps collectors away from it. */
@@ -70,16 +71,40 @@ export class Blobs {
     return this.locatePublished(this.published(id));
   }
 
-  locatePublished({ digest, size, origin }: PublishedBlob): LayerLocation {
-    if (!origin) return this.#objects.locate(keys.blob(digest), { digest, size });
+  locatePublished({ digest, size, origin, chunks }: PublishedBlob): LayerLocation {
+    if (!origin) {
+      const location = this.#objects.locate(keys.blob(digest), { digest, size });
+      return location.type === "file" ? location : { ...location, chunks };
+    }
     const { registry, repository, plainHttp } = origin;
-    return { type: "registry", registry, repository, digest, size, access: resolveAccess(registry, { plainHttp }) };
+    return {
+      type: "registry",
+      registry,
+      repository,
+      digest,
+      size,
+      chunks,
+      access: resolveAccess(registry, { plainHttp }),
+    };
   }
 
   published(id: string): PublishedBlob {
-    const { digest, size, origin } = this.get(id);
+    const { digest, size, origin, chunks } = this.get(id);
     if (digest === null || size === null) throw new Error(`The blob ${id} is not published.`);
-    return origin === null ? { digest, size } : { digest, size, origin: JSON.parse(origin) };
+    return { digest, size, ...(chunks && { chunks }), ...(origin && { origin: JSON.parse(origin) }) };
+  }
+
+  /** The layer as the records have it, if they have it in that registry. */
+  inRegistry(registry: string, { digest, size, chunks = "" }: PublishedBlob): PublishedBlob | undefined {
+    const sql = "select id from blobs where digest = ? and size = ? and chunks = ? and origin ->> 'registry' = ?";
+    const row = this.#database.get<{ id: string }>(sql, digest, size, chunks, registry);
+    return row && this.published(row.id);
+  }
+
+  /** The published layers that are in use, and then those that were used last. */
+  recentLayers(limit: number): string[] {
+    const sql = "select id from blobs where stored and kind != 'file' order by pins > 0 desc, used_at desc limit ?";
+    return this.#database.all<{ id: string }>(sql, limit).map(({ id }) => id);
   }
 
   /** Records a blob, pinned by `owner`, that is about to be written to its `path`, or else only uploaded. */
@@ -98,15 +123,15 @@ export class Blobs {
   }
 
   /** Gives the ID of a blob that is stored already. Refer to it in the same transaction. */
-  import({ digest, size, origin }: PublishedBlob, kind: BlobKind): string {
+  import({ digest, size, origin, chunks }: PublishedBlob, kind: BlobKind): string {
     const originText = origin ? JSON.stringify(origin) : null;
-    const sql = "select id from blobs where digest = ? and stored and origin is ? order by held desc";
-    const known = this.#database.get<{ id: string }>(sql, digest, originText);
+    const sql = "select id from blobs where digest = ? and stored and origin is ? and chunks is ? order by held desc";
+    const known = this.#database.get<{ id: string }>(sql, digest, originText, chunks ?? null);
     if (known) return known.id;
     const id = newId();
     this.#database.run(
-      "insert into blobs (id, kind, digest, size, origin, stored, held, used_at) values (?, ?, ?, ?, ?, 1, ?, ?)",
-      ...[id, kind, digest, size, originText, Number(origin !== undefined), Date.now()],
+      "insert into blobs (id, kind, digest, size, origin, chunks, stored, held, used_at) values (?, ?, ?, ?, ?, ?, 1, ?, ?)",
+      ...[id, kind, digest, size, originText, chunks ?? null, Number(origin !== undefined), Date.now()],
     );
     return id;
   }

@@ -1,7 +1,10 @@
 import { createHash } from "node:crypto";
+import { createReadStream } from "node:fs";
 import { mkdtempDisposable, readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
+import { TABLE_SUFFIX } from "@varve/oci-lazy";
 import { mergeLayers } from "@varve/overlaybd";
+import { digestChunks, takesChunkDigests } from "@varve/overlaybd/remote";
 import { RuntimeError } from "../errors.ts";
 import { keys } from "../repository/documents.ts";
 import type { Repository } from "../repository/repository.ts";
@@ -58,7 +61,8 @@ export class Transfers {
     await repository.hold([{ id, digest: file.digest }], signal);
     const key = keys.blob(file.digest);
     if (!(await repository.objects.has(key))) await repository.objects.putFile(key, file.path, signal);
-    database.run("update blobs set stored = 1, held = 1 where id = ?", id);
+    const chunks = blobs.get(id).kind === "file" ? null : await this.#recordChunks(key, file, signal);
+    database.run("update blobs set stored = 1, held = 1, chunks = ? where id = ?", chunks, id);
   }
 
   /** Holds the stored blobs of the document at `key`. Gives false if it is gone, since they may be too. */
@@ -94,6 +98,15 @@ export class Transfers {
       blobs.written(id);
       return blobs.path(id);
     });
+  }
+
+  /** Stores the digests of a layer's chunks, and gives their seal. A layer in a directory is not read from peers. */
+  async #recordChunks(key: string, file: HashedFile, signal: AbortSignal): Promise<string | null> {
+    const { objects } = this.#parts.repository;
+    if (!takesChunkDigests(file.size) || objects.locate(key, file).type === "file") return null;
+    const { table, seal } = await digestChunks(createReadStream(file.path, { highWaterMark: 2 ** 19, signal }));
+    await objects.put(key + TABLE_SUFFIX, table);
+    return seal;
   }
 
   async #pack({ id, kind }: Blob, scratch: string, signal: AbortSignal): Promise<HashedFile> {

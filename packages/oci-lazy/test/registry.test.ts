@@ -381,7 +381,8 @@ describe.skipIf(lacks("docker-registry", "skopeo", "htpasswd", "openssl"))("regi
         convertImage(`oci:${await layoutOf(base, [file(top)])}`, `${proxy.host}/pushed:${top}`, { store });
       const uploads = (): number => proxy.count(/^PUT .*uploads/);
       const { digest } = await push("one");
-      expect(uploads()).toBe(4);
+      // With the table of the one layer that has several chunks, and the empty config of the artifact that keeps it.
+      expect(uploads()).toBe(6);
       await push("two");
       expect(await push("one")).toEqual({ digest });
       expect(await convertImage(`${proxy.host}/pushed:one`, `${proxy.host}/mounted`)).toEqual({ digest });

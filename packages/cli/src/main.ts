@@ -5,6 +5,7 @@ import { addBuildCommands } from "./commands/build.ts";
 import { addCompletionCommands } from "./commands/completion.ts";
 import { addDiskCommands } from "./commands/disk.ts";
 import { addExecCommands } from "./commands/exec.ts";
+import { addGatewayCommand } from "./commands/gateway.ts";
 import { addImageCommands } from "./commands/image.ts";
 import { addKeyCommands } from "./commands/key.ts";
 import { addLayerCommands } from "./commands/layer.ts";
@@ -36,6 +37,7 @@ const program = new Command("varve")
   .enablePositionalOptions()
   .showHelpAfterError("Add --help to see what it takes.");
 addServerCommands(program.commandsGroup("Set-up:"));
+addGatewayCommand(program);
 addSchedulerCommand(program);
 addNodeCommands(program);
 addAuthCommands(program);

@@ -4,7 +4,7 @@ import pLimit from "p-limit";
 import type { Logger } from "pino";
 import type { ClusterAccess } from "../access.ts";
 import { type CallAnswer, type CallName, type CallRequest, NodeClient } from "../node/calls.ts";
-import type { KnownNode, Scheduler } from "./directory.ts";
+import type { KnownNode, Scheduler } from "../scheduler/scheduler.ts";
 import { Upstream } from "./upstream.ts";
 
 const TICK_MS = 1000;

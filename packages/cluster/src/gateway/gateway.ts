@@ -1,5 +1,6 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import type { Duplex } from "node:stream";
+import { setTimeout as sleep } from "node:timers/promises";
 import {
   DOMAIN_HEADER,
   errorBody,
@@ -14,9 +15,9 @@ import {
 import type { Logger } from "pino";
 import { Registry } from "prom-client";
 import { type ClusterAccess, TOKEN_HEADER, tokenCheck } from "../access.ts";
+import type { Scheduler } from "../scheduler/scheduler.ts";
 import { Callers } from "./callers.ts";
 import { type Choose, deliver, type Plan, Refusal } from "./deliver.ts";
-import type { Scheduler } from "./directory.ts";
 import { asJson, Exchange, type Whole } from "./exchange.ts";
 import { answerJob, answerMerged } from "./fan-out.ts";
 import { Fleet } from "./fleet.ts";
@@ -33,6 +34,7 @@ const DEFAULT_SILENCE_MS = 15_000;
 const KEPT_BYTES = { usual: 1 << 20, plan: 8 << 20 };
 /** A body of up to this size goes to its node in one write with the headers. */
 const GATHERED_BYTES_MAX = 64 << 10;
+const FINISH_POLL_MS = 50;
 const SHOWN_PATH_CHARACTERS_MAX = 200;
 
 /** To a gateway, only a host's label that is as long as an ID names a sandbox. */
@@ -75,6 +77,8 @@ export class Gateway implements AsyncDisposable {
   readonly #sharing: Sharing;
   readonly #metrics: GatewayMetrics;
   readonly #any: Choose = (failed) => this.#fleet.any(failed);
+  #open = 0;
+  #isStopping = false;
 
   constructor(options: GatewayOptions) {
     const { scheduler, access, logger, registry = new Registry(), silenceMs = DEFAULT_SILENCE_MS } = options;
@@ -89,12 +93,13 @@ export class Gateway implements AsyncDisposable {
     void this.#fleet.refresh();
   }
 
-  /** Whether it knows a node that answers. */
+  /** Whether it knows a node that answers, and is not stopping. */
   get isReady(): boolean {
-    return this.#fleet.members.some(({ upstream }) => upstream?.isSuspect === false);
+    return !this.#isStopping && this.#fleet.members.some(({ upstream }) => upstream?.isSuspect === false);
   }
 
   request(request: IncomingMessage, response: ServerResponse): void {
+    if (this.#isStopping) response.shouldKeepAlive = false;
     inItsTurn(response, () => void this.#serve(request, response));
   }
 
@@ -109,6 +114,12 @@ export class Gateway implements AsyncDisposable {
     void this.#serve(request, socket);
   }
 
+  /** Turns load balancers away, and gives the requests that are open up to `limitMs` to end. */
+  async finish(limitMs: number): Promise<void> {
+    this.#isStopping = true;
+    for (const deadline = Date.now() + limitMs; this.#open > 0 && Date.now() < deadline; ) await sleep(FINISH_POLL_MS);
+  }
+
   [Symbol.asyncDispose](): Promise<void> {
     return this.#fleet[Symbol.asyncDispose]();
   }
@@ -118,6 +129,8 @@ export class Gateway implements AsyncDisposable {
     const isData = isForSandbox(request, NO_SANDBOXES);
     const match = isData ? undefined : matchRoute(request.method ?? "", request.url ?? "");
     const exchange = new Exchange(request, client, KEPT_BYTES[match?.parameters.buildID ? "plan" : "usual"]);
+    this.#open++;
+    client.once("close", () => this.#open--);
     try {
       await (isData ? this.#serveSandbox(exchange) : this.#serveApi(exchange, match));
     } catch (error) {
@@ -150,6 +163,8 @@ export class Gateway implements AsyncDisposable {
       throw new HttpError(404, `This server has no route ${exchange.method} ${path}.`);
     }
     const { destination, change, parameters } = match;
+    if (destination === "here" && this.#isStopping)
+      throw new HttpError(503, "This gateway is stopping.", "SHUTTING_DOWN");
     if (destination === "here") return exchange.answer({ status: 204, headers: [], body: Buffer.alloc(0) });
     exchange.headers.push(TOKEN_HEADER, this.#options.access.token, DOMAIN_HEADER, this.#options.domain);
     // A stranger's request goes to one node, which refuses it.

@@ -2,9 +2,9 @@
 import { LRUCache } from "lru-cache";
 import { z } from "zod";
 import type { Needs } from "../records.ts";
+import type { Scheduler } from "../scheduler/scheduler.ts";
 import type { Callers } from "./callers.ts";
 import type { Choose } from "./deliver.ts";
-import type { Scheduler } from "./directory.ts";
 import type { Exchange } from "./exchange.ts";
 import type { Fleet } from "./fleet.ts";
 import type { Upstream } from "./upstream.ts";

@@ -5,9 +5,9 @@ import type { AddressInfo, Socket } from "node:net";
 import { ApiServer } from "@varve/e2b-api";
 import { RuntimeError } from "@varve/runtime";
 import { pino } from "pino";
-import type { KnownNode, Scheduler } from "../../src/gateway/directory.ts";
 import { Gateway } from "../../src/gateway/index.ts";
 import type { Binding } from "../../src/records.ts";
+import type { KnownNode, Scheduler } from "../../src/scheduler/scheduler.ts";
 
 export const TOKEN = "a-token-of-the-cluster";
 export const KEY = { "x-api-key": "right" };
@@ -83,7 +83,8 @@ export class FakeScheduler implements Scheduler {
 
   readonly schedule: Scheduler["schedule"] = async (_needs, { exclude }) => {
     this.placements++;
-    const node = (await this.listNodes()).find(({ id, alive }) => alive && !exclude.includes(id));
+    await this.listNodes();
+    const node = this.nodes.find(({ id, alive }) => alive && !exclude.includes(id));
     if (!node) throw new RuntimeError("NODE_FULL", "No node is left.");
     return node;
   };
@@ -97,6 +98,8 @@ export class FakeScheduler implements Scheduler {
     if (this.isDown) throw new RuntimeError("CLUSTER_UNAVAILABLE", "The scheduler is down.");
     return this.nodes.map(({ id, url, alive }) => ({ id, name: id, url, alive, draining: false, fenced: false }));
   }
+
+  async [Symbol.asyncDispose](): Promise<void> {}
 }
 
 export interface Rig extends AsyncDisposable {

@@ -1,0 +1,57 @@
+// Where a server or a gateway listens, and how clients are told of it.
+import { isIPv6 } from "node:net";
+import type { Command } from "commander";
+import { integerBetween } from "./arguments.ts";
+import { CliError } from "./errors.ts";
+
+export interface ListenFlags {
+  readonly port: number;
+  readonly host: string;
+  readonly domain?: string;
+  readonly tlsCert?: string;
+  readonly tlsKey?: string;
+}
+
+export function withListenOptions(command: Command): Command {
+  return command
+    .option("--port <port>", "the port of the API, or 0 for any free one", integerBetween(0, 65_535), 8000)
+    .option("--host <address>", "the address to listen on", "127.0.0.1")
+    .option("--domain <domain>", "sandboxes' ports are at PORT-ID.DOMAIN (default: localhost and the port)")
+    .option("--tls-cert <file>", "speak TLS, with this PEM certificate and chain, for *.DOMAIN")
+    .option("--tls-key <file>", "its PEM key");
+}
+
+export function tlsFilesOf({
+  tlsCert: certificate,
+  tlsKey: key,
+}: ListenFlags): { certificate: string; key: string } | undefined {
+  if (certificate && key) return { certificate, key };
+  if (certificate === undefined && key === undefined) return undefined;
+  throw new CliError("Give both --tls-cert and --tls-key, or neither.");
+}
+
+export const shellQuoted = (text: string): string =>
+  /^[\w/.:@%+=-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
+
+/** With TLS it is a name that a wildcard certificate covers. */
+function urlOf(flags: ListenFlags, port: number): string {
+  if (flags.tlsCert) return flags.domain ? `https://api.${flags.domain}` : `https://localhost:${port}`;
+  const host = ["0.0.0.0", "::"].includes(flags.host) ? "127.0.0.1" : flags.host;
+  return `http://${isIPv6(host) ? `[${host}]` : host}:${port}`;
+}
+
+/** `key` is a shell's expression for the API key, if there is one to give. */
+export function printVariables(heading: string, flags: ListenFlags, port: number, key?: string): void {
+  const url = shellQuoted(urlOf(flags, port));
+  const variables = {
+    E2B_API_URL: url,
+    E2B_SANDBOX_URL: url,
+    E2B_VOLUME_API_URL: url,
+    E2B_DOMAIN: shellQuoted(flags.domain ?? `localhost:${port}`),
+    ...(key && { E2B_API_KEY: key }),
+    VARVE_URL: url,
+    ...(key && { VARVE_API_KEY: '"$E2B_API_KEY"' }),
+  };
+  const lines = Object.entries(variables).map(([name, value]) => `export ${name}=${value}`);
+  console.log([`# ${heading} For the E2B SDKs and the varve command:`, ...lines].join("\n"));
+}

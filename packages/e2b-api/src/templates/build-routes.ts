@@ -103,7 +103,13 @@ export function addBuildRoutes(api: Api, runtime: Runtime): void {
   );
 
   const texts = z.array(z.string());
-  const inspectedSchema = z.object({ template: z.string().optional(), env: texts, entrypoint: texts });
+  const inspectedSchema = z.object({
+    template: z.string().optional(),
+    env: texts,
+    entrypoint: texts,
+    cmd: texts,
+    user: z.string().optional(),
+  });
   api.post(
     "/varve/origins",
     {
@@ -117,8 +123,9 @@ export function addBuildRoutes(api: Api, runtime: Runtime): void {
       const found = await unlessNotFound(usableTemplate(snapshots, caller, from));
       const template = found?.id ?? (snapshots.isOffered(from) ? from : undefined);
       const origin = template ? { template } : { image: from, login };
-      const { env, entrypoint } = await builds.configOf(origin, { team: caller.team, anonymous: !caller.admin });
-      return { template, env: [...env], entrypoint: [...entrypoint] };
+      const access = { team: caller.team, anonymous: !caller.admin };
+      const { env, entrypoint, cmd, user } = await builds.configOf(origin, access);
+      return { template, env: [...env], entrypoint: [...entrypoint], cmd: [...cmd], user };
     },
   );
 

@@ -386,8 +386,8 @@ describe.skipIf(lacks("docker-registry", "skopeo", "htpasswd", "openssl"))("regi
       await push("two");
       expect(await push("one")).toEqual({ digest });
       expect(await convertImage(`${proxy.host}/pushed:one`, `${proxy.host}/mounted`)).toEqual({ digest });
-      // The second image's top layer and config, and the copy's config.
-      expect(uploads()).toBe(7);
+      // The second image's top layer and config, and the copy's config, table and empty config.
+      expect(uploads()).toBe(11);
       expect(JSON.parse(await skopeo("inspect", "--tls-verify=false", `docker://${open.host}/mounted`)).Digest).toBe(
         digest,
       );

@@ -1,9 +1,11 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import type { Front } from "@varve/e2b-api";
+import { PEER_PATH } from "@varve/oci-lazy";
 import { codeOf, messageOf, RuntimeError } from "@varve/runtime";
 import type { Logger } from "pino";
 import { ZodError } from "zod";
 import { TOKEN_HEADER, WRONG_TOKEN } from "../access.ts";
+import type { Peers } from "../peers/index.ts";
 import { CALLS, CALLS_PATH, type CallAnswer, type CallName, type CallRequest } from "./calls.ts";
 import type { Seat } from "./seat.ts";
 
@@ -19,6 +21,7 @@ interface Parts {
   readonly seat: Seat;
   readonly logger: Logger;
   readonly handlers: Handlers;
+  readonly peers: Pick<Peers, "handle">;
   isToken(given: unknown): boolean;
   mayAnswer(): boolean;
 }
@@ -42,6 +45,8 @@ export class NodeFront implements Front {
     const { method, url = "", headers } = request;
     const token = headers[TOKEN_HEADER];
     if (token !== undefined && !this.#parts.isToken(token)) throw new RuntimeError("FORBIDDEN", WRONG_TOKEN);
+    // Layers never change, so peers are served whatever has become of etcd or of this node's place in it.
+    if (url === PEER_PATH) return;
     if (!this.#parts.mayAnswer()) {
       const message = "This node is cut off from its cluster, so others may have its sandboxes. Try a gateway.";
       throw new RuntimeError("CLUSTER_UNAVAILABLE", message);
@@ -51,6 +56,7 @@ export class NodeFront implements Front {
   }
 
   serve(request: IncomingMessage, response: ServerResponse): boolean {
+    if (this.#parts.peers.handle(request, response)) return true;
     if (!request.url?.startsWith(CALLS_PATH)) return false;
     const answer = (status: number, body: unknown): void =>
       void response.writeHead(status, { "content-type": "application/json" }).end(JSON.stringify(body));

@@ -11,6 +11,7 @@ import { EtcdKeyStore } from "../etcd/key-store.ts";
 import { Mirror } from "../etcd/mirror.ts";
 import type { EtcdSettings } from "../etcd/settings.ts";
 import { clusterLink, gatewayHandlers } from "../gateway/node-side.ts";
+import { joinPeers } from "../peers/index.ts";
 import { BINDINGS, type NodeRecord, OWNED } from "../records.ts";
 import { Announcer } from "./announcer.ts";
 import { Bindings } from "./bindings.ts";
@@ -67,6 +68,7 @@ export class ClusterNode implements AsyncDisposable {
     const etcd = resources.use(new Etcd(options.etcd));
     const seat = new Seat(etcd, id);
     const client = resources.use(new NodeClient(access));
+    const peers = resources.use(joinPeers({ runtime, etcd, access, nodeId: id, logger }));
     const background = new Background(logger);
     const bindings = new Bindings(seat);
     const hasQuota = (team: string): boolean => keys.quotas.has(team);
@@ -75,7 +77,8 @@ export class ClusterNode implements AsyncDisposable {
     const mover = new Mover({ runtime, seat, client, background, logger });
     const isDraining = (): boolean => mover.draining || !this.#accepting;
     const describe = (): NodeRecord => ({ id, name, url, labels, vmm: runtime.cluster.vmm, draining: isDraining() });
-    const cachedLayers = async (): Promise<string[]> => [];
+    const cachedLayers = async (): Promise<string[]> =>
+      (await runtime.snapshots.layers.cached()).map(({ digest }) => digest);
     const announcer = new Announcer({ runtime, seat, background, describe, cachedLayers });
     const presence = new Presence({
       ...{ runtime, seat, bindings, background, logger, timeoutMs, describe },
@@ -136,7 +139,7 @@ export class ClusterNode implements AsyncDisposable {
       take: ({ sandbox }) => runtime.cluster.take(sandbox).then(() => ({})),
       fork: ({ seed, count, timeoutMs }) => runtime.sandboxes.forkFrom(seed, count, timeoutMs),
     };
-    this.front = new NodeFront({ seat, logger, handlers, isToken, mayAnswer: () => presence.mayAnswer });
+    this.front = new NodeFront({ seat, logger, handlers, peers, isToken, mayAnswer: () => presence.mayAnswer });
     this.link = clusterLink({ nodeId: id, etcd, client, isToken, isDraining: () => mover.draining });
     this.keys = keys;
     this.#keysRead = keys.ready;

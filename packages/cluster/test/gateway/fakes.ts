@@ -1,6 +1,7 @@
 // A real gateway before nodes that fail as a test tells them to.
 import { once } from "node:events";
 import { createServer, type IncomingMessage, type Server, type ServerResponse } from "node:http";
+import { createServer as createTlsServer, Server as TlsServer } from "node:https";
 import type { AddressInfo, Socket } from "node:net";
 import { ApiServer } from "@varve/e2b-api";
 import { RuntimeError } from "@varve/runtime";
@@ -22,7 +23,7 @@ export class FakeNode implements Disposable {
   /** `METHOD URL` of what clients sent, and the names of the cluster's calls. */
   readonly seen: string[] = [];
   readonly calls: string[] = [];
-  readonly http: Server = createServer((request, response) => void this.#serve(request, response));
+  readonly http: Server;
   url = "";
   frozen = false;
   health = 204;
@@ -36,14 +37,16 @@ export class FakeNode implements Disposable {
   };
   readonly #sockets = new Set<Socket>();
 
-  constructor(id: string) {
+  constructor(id: string, tls?: { readonly cert: string; readonly key: string }) {
     this.id = id;
+    this.http = tls ? createTlsServer(tls) : createServer();
+    this.http.on("request", (request, response) => void this.#serve(request, response));
     this.http.on("connection", (socket) => this.#sockets.add(socket));
   }
 
   async listen(): Promise<this> {
     await once(this.http.listen(Number(URL.parse(this.url)?.port ?? 0), "127.0.0.1"), "listening");
-    this.url = `http://127.0.0.1:${(this.http.address() as AddressInfo).port}`;
+    this.url = `${this.http instanceof TlsServer ? "https" : "http"}://127.0.0.1:${(this.http.address() as AddressInfo).port}`;
     return this;
   }
 
@@ -105,19 +108,28 @@ export class FakeScheduler implements Scheduler {
 export interface Rig extends AsyncDisposable {
   readonly nodes: readonly FakeNode[];
   readonly scheduler: FakeScheduler;
+  readonly gateway: Gateway;
   readonly url: string;
   readonly port: number;
   /** `route` is `METHOD /path`. */
   send(route: string, body?: RequestInit["body"], headers?: Record<string, string>): Promise<Response>;
 }
 
+interface RigOptions {
+  readonly silenceMs?: number;
+  /** The gateway trusts the certificate of `a`. */
+  tls?(node: string): { readonly cert: string; readonly key: string };
+}
+
 /** The nodes are `a`, `b` and `c`. */
-export async function startRig(silenceMs?: number): Promise<Rig> {
+export async function startRig({ silenceMs, tls }: RigOptions = {}): Promise<Rig> {
   const resources = new AsyncDisposableStack();
-  const nodes = await Promise.all(["a", "b", "c"].map((id) => resources.use(new FakeNode(id)).listen()));
+  const nodes = await Promise.all(["a", "b", "c"].map((id) => resources.use(new FakeNode(id, tls?.(id))).listen()));
   const scheduler = new FakeScheduler([...nodes]);
   const settings = { domain: "gateway.test", logger: pino({ enabled: false }) };
-  const gateway = resources.use(new Gateway({ ...settings, scheduler, access: { token: TOKEN }, silenceMs }));
+  const gateway = resources.use(
+    new Gateway({ ...settings, scheduler, access: { token: TOKEN, ca: tls?.("a").cert }, silenceMs }),
+  );
   const server = resources.use(await ApiServer.listen("127.0.0.1", 0));
   server.handle(settings, gateway);
   const url = `http://127.0.0.1:${server.port}`;
@@ -125,5 +137,13 @@ export async function startRig(silenceMs?: number): Promise<Rig> {
     const [method, path] = route.split(" ");
     return fetch(url + path, { method, headers, body, duplex: "half" });
   };
-  return { nodes, scheduler, url, port: server.port, send, [Symbol.asyncDispose]: () => resources.disposeAsync() };
+  return {
+    nodes,
+    scheduler,
+    gateway,
+    url,
+    port: server.port,
+    send,
+    [Symbol.asyncDispose]: () => resources.disposeAsync(),
+  };
 }

@@ -3,6 +3,7 @@ import { once } from "node:events";
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { connect } from "node:net";
 import { describe, expect, test, vi } from "vitest";
+import { output } from "../../../../test/support/run.ts";
 import { json, KEY, type Rig, startRig, TOKEN } from "./fakes.ts";
 
 const ID = "s".repeat(20);
@@ -143,7 +144,7 @@ describe("a request for a sandbox", () => {
   test.concurrent.for(["is frozen", "is cut off", "has left"])(
     "ends, though it is silent, when its node %s",
     async (fault, { expect }) => {
-      await using rig = await startRig(fault === "is frozen" ? 2000 : 3_600_000);
+      await using rig = await startRig({ silenceMs: fault === "is frozen" ? 2000 : 3_600_000 });
       const [a] = rig.nodes;
       bind(rig, "a");
       a.handle = (_request, response) => response.flushHeaders();
@@ -224,4 +225,39 @@ test("a named snapshot is answered only once it is published and the other nodes
     for (const call of ["publish", "refresh"]) node.answers[call] = () => void events.push(`${call} ${node.id}`);
   expect((await rig.send(`POST /sandboxes/${ID}/snapshots`)).status).toBe(201);
   expect([events[0], ...events.slice(1).sort()]).toEqual(["publish a", "refresh b", "refresh c"]);
+});
+
+test("a node's certificate is checked against its own address, whatever host the client names", async () => {
+  const request =
+    "req -x509 -newkey ed25519 -nodes -subj /CN=node -addext subjectAltName=IP:127.0.0.1 -keyout - -out -";
+  const [trusted, other] = await Promise.all([0, 1].map(() => output("openssl", request.split(" "))));
+  await using rig = await startRig({
+    tls: (id) => (id === "a" ? { cert: trusted, key: trusted } : { cert: other, key: other }),
+  });
+  bind(rig, "a");
+  const socket = connect(rig.port, "127.0.0.1");
+  socket.write(`GET / HTTP/1.1\r\nHost: 8000-${ID}.example.test\r\nConnection: close\r\n\r\n`);
+  expect((await socket.toArray()).join("")).toMatch(/^HTTP\/1.1 200.*"node":"a"/s);
+  bind(rig, "b");
+  rig.nodes[0].handle = movingTo("b");
+  expect(await outcome(rig.send(`DELETE /sandboxes/${ID}`))).toMatchObject({
+    error_code: "NODE_UNREACHABLE",
+    message: expect.stringContaining("SELF_SIGNED_CERT"),
+  });
+  expect(rig.nodes[1].seen).toEqual([]);
+});
+
+test("a gateway that is stopping fails its health check, and lets an open request end", async () => {
+  await using rig = await startRig();
+  const arrived = Promise.withResolvers<ServerResponse>();
+  rig.nodes[0].handle = (_request, response) => arrived.resolve(response);
+  const create = outcome(rig.send(...CREATE));
+  const response = await arrived.promise;
+  const finished = vi.fn();
+  const finishing = rig.gateway.finish(3_600_000).then(finished);
+  expect([rig.gateway.isReady, (await rig.send("GET /health")).status]).toEqual([false, 503]);
+  expect(finished).not.toHaveBeenCalled();
+  json(response, 201, {});
+  expect(await create).toEqual({ status: 201 });
+  await finishing;
 });

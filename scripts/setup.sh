@@ -13,7 +13,7 @@ PACKAGES=(
 )
 TEST_PACKAGES=(
   busybox-static fio bindfs util-linux tmux python3 python3-venv
-  docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl libfaketime zsh fish promtool
+  docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl libfaketime zsh fish
 )
 TOOLS=(rclone=rclone)
 TEST_TOOLS=(
@@ -25,7 +25,7 @@ fail() { say "$*"; exit 1; }
 
 # Shows a long step's output only if it fails, and a dot every two seconds until then.
 quietly() {
-  local log=.varve/setup.log pid ticks=0
+  local log=.varve/setup-$BASHPID.log pid ticks=0
   "$@" >"$log" 2>&1 </dev/null &
   pid=$!
   while kill -0 "$pid" 2>/dev/null; do
@@ -34,28 +34,69 @@ quietly() {
   done
   if ((ticks >= 20)); then echo >&2; fi
   wait "$pid" || { tail -n 40 "$log" >&2; fail "'$*' failed. Its whole output is in $log."; }
+  rm "$log"
+}
+
+# Steps that mostly download run beside those that mostly compute.
+background=()
+meanwhile() {
+  "$@" &
+  background+=($!)
+}
+join_background() {
+  local pid status=0
+  for pid in "${background[@]}"; do wait "$pid" || status=1; done
+  background=()
+  return $status
+}
+# An install is never cut short by another step's failure.
+trap 'join_background || true' EXIT
+
+missing_packages() {
+  local package
+  for package in "$@"; do
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || echo "$package"
+  done
+}
+
+lacks_promtool() { ! command -v promtool >/dev/null && [[ ! -x .varve/bin/promtool ]]; }
+# Older releases have it in QEMU's own package.
+lacks_virtiofsd() { [[ ! -x /usr/lib/qemu/virtiofsd && $(missing_packages virtiofsd) ]]; }
+
+prepare_apt() {
+  ((EUID == 0)) || sudo true || fail "installing packages needs root. Run this again as root, or install sudo."
+  say "updating apt's package lists"
+  # One broken third-party source fails the update, yet the install may well succeed.
+  (quietly "${apt[@]}" update) || say "going on with the package lists that apt has"
 }
 
 install_packages() {
-  local package missing=() elevate=()
-  for package in "$@"; do
-    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-      missing+=("$package")
-  done
+  local missing
+  mapfile -t missing < <(missing_packages "$@")
   ((${#missing[@]})) || return 0
   say "installing with apt: ${missing[*]}"
-  if ((EUID)); then
-    sudo true || fail "that needs root. Run this again as root, or install sudo."
-    elevate=(sudo)
-  fi
-  local apt=("${elevate[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
-  # One broken third-party source fails the update, yet the install may well succeed.
-  (quietly "${apt[@]}" update) || say "going on with the package lists that apt has"
   quietly "${apt[@]}" install --yes --no-install-recommends "${missing[@]}"
   # The package starts a registry on every interface. The tests start their own, on loopback.
   if [[ " ${missing[*]} " == *" docker-registry "* && -d /run/systemd/system ]]; then
     quietly "${elevate[@]}" systemctl disable --now docker-registry
   fi
+}
+
+# Its package would start a Prometheus on every interface, so the one program is unpacked.
+unpack_promtool() {
+  local folder=.varve/promtool
+  say "unpacking promtool from Debian's prometheus into .varve/bin"
+  rm -rf "$folder" && mkdir "$folder"
+  quietly env --chdir="$folder" apt-get download prometheus
+  dpkg-deb --fsys-tarfile "$folder"/*.deb | tar -x -C "$folder" ./usr/bin/promtool
+  mv "$folder/usr/bin/promtool" .varve/bin/
+  rm -r "$folder"
+}
+
+install_test_packages() {
+  install_packages "${TEST_PACKAGES[@]}"
+  if lacks_virtiofsd; then install_packages virtiofsd; fi
+  if lacks_promtool; then unpack_promtool; fi
 }
 
 conda_client() { command -v micromamba || command -v mamba || command -v conda; }
@@ -120,23 +161,31 @@ install_tools() {
 
 case "${1-}" in
   "") tests=false ;;
-  --tests) tests=true PACKAGES+=("${TEST_PACKAGES[@]}") TOOLS+=("${TEST_TOOLS[@]}") ;;
+  --tests) tests=true TOOLS+=("${TEST_TOOLS[@]}") ;;
   *) fail "unknown option $1. The only one is --tests." ;;
 esac
 [[ $(uname -sm) == "Linux x86_64" ]] && command -v apt-get >/dev/null ||
   fail "Varve needs Debian or Ubuntu on x86-64, and this is $(uname -sm)."
 
+elevate=()
+if ((EUID)); then elevate=(sudo); fi
+apt=("${elevate[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
+
 mkdir -p .varve/bin
+if [[ $(missing_packages "${PACKAGES[@]}") ]] ||
+  { $tests && { [[ $(missing_packages "${TEST_PACKAGES[@]}") ]] || lacks_promtool || lacks_virtiofsd; }; }; then
+  prepare_apt
+fi
 install_packages "${PACKAGES[@]}"
 dpkg --compare-versions "$(dpkg-query --show --showformat='${Version}' liburing-dev)" ge "$LIBURING_OLDEST" ||
   fail "this system's liburing is older than $LIBURING_OLDEST. Varve needs Debian 12, Ubuntu 24.04 or later."
+if $tests; then meanwhile install_test_packages; fi
 install_node
+meanwhile install_tools "${TOOLS[@]}"
 install_dependencies
-install_tools "${TOOLS[@]}"
-# Older releases have it in QEMU's own package.
-if $tests && [[ ! -x /usr/lib/qemu/virtiofsd ]]; then install_packages virtiofsd; fi
 say "compiling the addons and the guest agent"
 quietly scripts/with-node npm run compile --workspaces --if-present
 scripts/as-root node scripts/prepare-guest.ts "$@"
+join_background
 if $tests; then quietly scripts/with-node node test/support/python.ts; fi
 say "ready"

@@ -1,5 +1,6 @@
 import { availableParallelism } from "node:os";
 import { defineConfig } from "vitest/config";
+import { LongestFirst } from "./scripts/longest-first.ts";
 
 const conditions = ["varve-source", "node"];
 
@@ -15,18 +16,19 @@ export default defineConfig({
     // One for each core. Vitest would leave one idle, though most tests wait for other processes.
     maxWorkers: Math.min(8, availableParallelism()),
     maxConcurrency: Math.min(8, availableParallelism()),
+    sequence: { sequencer: LongestFirst },
     projects: [
       {
         extends: true,
         test: {
           name: "unit",
-          include: ["{packages/*/test,fuzz,scripts}/**/*.test.ts"],
+          include: ["{packages/*/test,fuzz,scripts,soak}/**/*.test.ts"],
           exclude: ["**/*.{e2e,cluster,kube,lab,slow}.test.ts"],
         },
       },
       ...["e2e", "cluster", "kube", "slow"].map((name) => ({
         extends: true as const,
-        test: { name, include: [`{packages/*/test,test}/**/*.${name}.test.ts`] },
+        test: { name, include: [`{packages/*/test,test,soak}/**/*.${name}.test.ts`] },
       })),
     ],
   },

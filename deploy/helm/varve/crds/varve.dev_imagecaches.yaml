@@ -34,6 +34,7 @@ spec:
               required: [images]
               properties:
                 images:
+                  description: Each has those fields of a container that its template depends on.
                   type: array
                   minItems: 1
                   maxItems: 64
@@ -42,8 +43,14 @@ spec:
                     required: [image]
                     properties:
                       image: { type: string, minLength: 1, maxLength: 1024 }
+                      imagePullPolicy: { type: string, enum: [Always, IfNotPresent] }
+                      workingDir: { type: string, maxLength: 1024 }
+                      securityContext:
+                        type: object
+                        properties:
+                          runAsUser: { type: integer, format: int64, minimum: 0 }
+                          runAsGroup: { type: integer, format: int64, minimum: 0 }
                       resources:
-                        description: Those of the containers that will run it. A template is made for each size.
                         type: object
                         properties:
                           limits:

@@ -74,7 +74,6 @@ spec:
                 published: { type: boolean, description: The repository has all of it. }
                 creationTime: { type: string, format: date-time }
                 expirationTime: { type: string, format: date-time }
-                observedGeneration: { type: integer, format: int64 }
                 conditions:
                   type: array
                   x-kubernetes-list-type: map

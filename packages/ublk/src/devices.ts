@@ -1,4 +1,5 @@
 import type { LayerLocation } from "@varve/oci-lazy";
+import type { CacheCounts } from "@varve/overlaybd/remote";
 
 export type FrontEnd = "ublk" | "fuse";
 
@@ -104,15 +105,21 @@ export interface DeviceStatistics {
   readonly lastError?: string;
 }
 
+export type DeviceCounts = Omit<DeviceStatistics, "id" | "lastError">;
+
+/** The optional fields are missing from the daemon of an earlier release. */
 export interface Statistics {
+  readonly startedAt?: number;
   readonly pid: number;
   readonly residentBytes: number;
   readonly workers: number;
   readonly openLayers: number;
   /** The front ends that this host can serve. */
   readonly frontEnds: readonly FrontEnd[];
-  readonly cache: { readonly usedBytes: number; readonly limitBytes: number };
+  readonly cache: { readonly usedBytes: number; readonly limitBytes: number; readonly counts?: CacheCounts };
   readonly devices: readonly DeviceStatistics[];
+  /** Of every device since the daemon started, detached ones too. What a rack serves counts as its drives'. */
+  readonly totals?: Readonly<Record<Exclude<DeviceKind, "rack">, DeviceCounts>>;
 }
 
 export interface DaemonOptions {

@@ -10,6 +10,7 @@ export interface CacheLink {
   readonly port: MessagePort;
   readonly memory: SlotMemory;
   readonly fd: number;
+  readonly tally: Float64Array;
 }
 
 type Call =
@@ -90,13 +91,19 @@ export class CacheClient<Description> implements Disposable {
     const handle = this.#serial++;
     const opened = (await this.#call({ kind: "open", handle, description })) as Pick<Loader, "key" | "blob">;
     const tell = (call: Call): Promise<unknown> => this.#call(call).catch(() => undefined);
-    return new CachedSource(this.#table, this.#link.fd, {
-      ...opened,
-      load: (position, length) => this.#call({ kind: "load", handle, position, length }) as Promise<Uint8Array>,
-      readAhead: (chunk) => void tell({ kind: "readAhead", handle, chunk }),
-      invalidate: async (position, length) => void (await this.#call({ kind: "invalidate", handle, position, length })),
-      [Symbol.asyncDispose]: async () => void (await tell({ kind: "close", handle })),
-    });
+    return new CachedSource(
+      this.#table,
+      this.#link.fd,
+      {
+        ...opened,
+        load: (position, length) => this.#call({ kind: "load", handle, position, length }) as Promise<Uint8Array>,
+        readAhead: (chunk) => void tell({ kind: "readAhead", handle, chunk }),
+        invalidate: async (position, length) =>
+          void (await this.#call({ kind: "invalidate", handle, position, length })),
+        [Symbol.asyncDispose]: async () => void (await tell({ kind: "close", handle })),
+      },
+      this.#link.tally,
+    );
   }
 
   [Symbol.dispose](): void {

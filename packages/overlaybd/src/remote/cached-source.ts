@@ -2,6 +2,7 @@ import { read } from "node:fs";
 import { readCached } from "@varve/native";
 import type { ByteSource } from "../byte-source.ts";
 import { checkRange } from "./errors.ts";
+import { countRead, HIT, MISS } from "./read-counts.ts";
 import { abortable } from "./retry.ts";
 import { CHUNK_SIZE, NONE, type SlotTable } from "./slot-table.ts";
 
@@ -26,15 +27,17 @@ export class CachedSource implements ByteSource {
   readonly #fd: number;
   readonly #key: Int32Array;
   readonly #loader: Loader;
+  readonly #tally: Float64Array;
   #lastChunk = NONE;
 
-  constructor(table: SlotTable, fd: number, loader: Loader) {
+  constructor(table: SlotTable, fd: number, loader: Loader, tally: Float64Array) {
     this.name = loader.blob.name;
     this.size = loader.blob.size;
     this.#table = table;
     this.#fd = fd;
     this.#key = loader.key;
     this.#loader = loader;
+    this.#tally = tally;
   }
 
   tryRead(position: number, length: number, target: Uint8Array, targetOffset: number): boolean {
@@ -53,6 +56,7 @@ export class CachedSource implements ByteSource {
     }
     // Only now, because the `read` that follows a miss would look like a second use.
     this.#touch(position, length);
+    countRead(this.#tally, HIT, length);
     return true;
   }
 
@@ -70,9 +74,9 @@ export class CachedSource implements ByteSource {
       const count = Math.min(length - done, PIECE_SIZE_MAX - (start % CHUNK_SIZE));
       const offset = targetOffset + done;
       if (!this.tryRead(start, count, target, offset)) {
-        if (!(await this.#readStored(start, count, target, offset))) {
-          target.set(await abortable(this.#loader.load(start, count), signal), offset);
-        }
+        const isStored = await this.#readStored(start, count, target, offset);
+        countRead(this.#tally, isStored ? HIT : MISS, count);
+        if (!isStored) target.set(await abortable(this.#loader.load(start, count), signal), offset);
         this.#touch(start, count);
       }
       done += count;

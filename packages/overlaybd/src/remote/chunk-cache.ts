@@ -7,6 +7,7 @@ import { CachedSource } from "./cached-source.ts";
 import { ChunkStore } from "./chunk-store.ts";
 import { Downloads } from "./downloads.ts";
 import { closedError } from "./errors.ts";
+import { type CacheCounts, newTally, sumTallies } from "./read-counts.ts";
 import type { RemoteBlob } from "./remote-blob.ts";
 import type { RetryPolicy } from "./retry.ts";
 import { blobMark, CHUNK_SIZE, KEY_WORDS, NONE } from "./slot-table.ts";
@@ -30,6 +31,8 @@ export class ChunkCache implements AsyncDisposable {
   readonly #blobs = new Map<string, OpenBlob & { users: number }>();
   readonly #servers = new Map<string, { traffic: Traffic; users: number }>();
   readonly #ports = new Set<MessagePort>();
+  /** This thread's, and then one for each link. */
+  readonly #tallies = [newTally()];
   readonly #clock: NodeJS.Timeout;
   #closed = false;
 
@@ -46,6 +49,10 @@ export class ChunkCache implements AsyncDisposable {
 
   get usedBytes(): number {
     return this.#store.usedBytes;
+  }
+
+  counts(): CacheCounts {
+    return { ...sumTallies(this.#tallies), fetchedBytes: this.#store.receivedBytes };
   }
 
   /** Whether blobs of these sizes can all be in the cache at once. */
@@ -86,7 +93,7 @@ export class ChunkCache implements AsyncDisposable {
 
   /** Reads a blob through the cache. Opening asks the server nothing. */
   source(blob: RemoteBlob): ByteSource {
-    return new CachedSource(this.#store.table, this.#store.fd, this.#loader(blob));
+    return new CachedSource(this.#store.table, this.#store.fd, this.#loader(blob), this.#tallies[0]);
   }
 
   /** Brings ranges of a blob into the cache, in about the order given, behind reads from the same server. */
@@ -100,7 +107,9 @@ export class ChunkCache implements AsyncDisposable {
     const { near, far } = serveLink(async (description) => this.#loader(await resolve(description as Description)));
     this.#ports.add(near);
     near.on("close", () => this.#ports.delete(near));
-    return { port: far, memory: this.#store.table.memory, fd: this.#store.fd };
+    const tally = newTally();
+    this.#tallies.push(tally);
+    return { port: far, tally, memory: this.#store.table.memory, fd: this.#store.fd };
   }
 
   /** Fails the reads that are waiting, and all later ones. */

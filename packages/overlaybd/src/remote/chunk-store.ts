@@ -29,6 +29,8 @@ const LIMIT_MAX = 2 ** 41;
 export class ChunkStore implements AsyncDisposable {
   readonly table: SlotTable;
   readonly slotCount: number;
+  /** All that `put` was given. */
+  receivedBytes = 0;
   readonly #chunks: FileHandle;
   readonly #index: FileHandle;
   readonly #order: EvictionOrder;
@@ -89,6 +91,7 @@ export class ChunkStore implements AsyncDisposable {
 
   /** Keeps a chunk, in place of the coldest if need be. It throws if the disk takes nothing. */
   put(key: Int32Array, chunk: number, bytes: Uint8Array, flags: number, protect: boolean): void {
+    this.receivedBytes += bytes.length;
     if (this.table.find(key, chunk) !== NONE) return;
     const returning = this.#order.wasEvictedLately(this.table.fingerprint(key, chunk));
     const segment = protect || returning ? PROTECTED : PROBATION;

@@ -19,6 +19,7 @@ export {
   rangeResponse,
   transientStatus,
 } from "./http.ts";
+export type { CacheCounts } from "./read-counts.ts";
 export { type RangeResponse, type RemoteBlob, streamRange, uncachedSource } from "./remote-blob.ts";
 export { isTransient, type RetryPolicy, retry } from "./retry.ts";
 export { CHUNK_SIZE } from "./slot-table.ts";

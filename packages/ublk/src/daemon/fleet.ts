@@ -7,6 +7,7 @@ import type { HeldStack } from "./catalog.ts";
 import { Device, type DeviceContext, notFound } from "./device.ts";
 import { refuseNesting } from "./nesting.ts";
 import type { AttachmentRecord } from "./records.ts";
+import { addToTotals, noTotals, type Totals } from "./totals.ts";
 import type { Endpoint } from "./worker/front-ends.ts";
 import type { DeviceWorker } from "./workers.ts";
 
@@ -121,6 +122,14 @@ export class Fleet {
       const found = counts[device.record.worker].get(device.record.serial);
       return found ? [{ id, ...found }] : [];
     });
+  }
+
+  async totals(): Promise<Totals> {
+    const totals = noTotals();
+    for (const part of await Promise.all(this.#options.workers.map((worker) => worker.host("totals")))) {
+      for (const kind of Object.keys(part) as (keyof Totals)[]) addToTotals(totals, kind, part[kind]);
+    }
+    return totals;
   }
 
   async #attach(id: string, request: AttachRequest): Promise<Attachment> {

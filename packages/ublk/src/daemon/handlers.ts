@@ -104,18 +104,20 @@ export function createHandlers({
       (await opener.answerPeer(location, question))?.toString("base64") ?? null,
     cachedBytes: ({ layers }) => opener.cachedBytes(layers),
     async statistics() {
-      const devices = await fleet.statistics();
+      const [devices, totals] = await Promise.all([fleet.statistics(), fleet.totals()]);
       const { usedBytes, limitBytes } = cache;
       const { openLayers } = catalog;
       const residentBytes = process.memoryUsage.rss();
       return {
         pid: process.pid,
+        startedAt: Math.round(performance.timeOrigin),
         residentBytes,
         workers,
         openLayers,
         frontEnds,
-        cache: { usedBytes, limitBytes },
+        cache: { usedBytes, limitBytes, counts: cache.counts() },
         devices,
+        totals,
       };
     },
   };

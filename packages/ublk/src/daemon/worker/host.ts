@@ -2,6 +2,7 @@ import { LinkedLayerOpener } from "@varve/oci-lazy/worker";
 import type { CacheLink } from "@varve/overlaybd/remote";
 import { DeviceError, messageOf } from "../../errors.ts";
 import { type StackSpec, Stacks } from "../stacks.ts";
+import { addToTotals, noTotals, type Totals } from "../totals.ts";
 import { type Endpoint, FrontEnds } from "./front-ends.ts";
 import { type DeviceSpec, ServedDevice, type Shape } from "./served-device.ts";
 
@@ -20,6 +21,7 @@ export class Host {
   readonly #frontEnds: FrontEnds;
   readonly #logError: (message: string) => void;
   readonly #devices = new Map<number, ServedDevice>();
+  readonly #detached = noTotals();
 
   constructor({ arenaFd, survivors, owner, cache }: HostOptions, logError: (message: string) => void) {
     this.#stacks = new Stacks(new LinkedLayerOpener(cache), (error) => logError(messageOf(error)));
@@ -64,12 +66,18 @@ export class Host {
     const user = force ? undefined : await device?.findUser();
     if (user !== undefined) return user;
     await device?.close();
-    this.#devices.delete(serial);
+    if (device && this.#devices.delete(serial)) addToTotals(this.#detached, device.kind, device.statistics());
     return undefined;
   }
 
   statistics(): Map<number, ReturnType<ServedDevice["statistics"]>> {
     return new Map(this.#devices.entries().map(([serial, device]) => [serial, device.statistics()]));
+  }
+
+  totals(): Totals {
+    const totals = { ...this.#detached };
+    for (const device of this.#devices.values()) addToTotals(totals, device.kind, device.statistics());
+    return totals;
   }
 
   close(): Promise<void> {

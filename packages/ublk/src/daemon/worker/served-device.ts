@@ -118,6 +118,10 @@ export class ServedDevice {
     this.#volume.deferFlushes(on);
   }
 
+  get kind(): DeviceKind {
+    return this.#spec.kind;
+  }
+
   shape(): Shape {
     return { size: this.#target.size, ublkId: this.#exposure?.ublkId };
   }

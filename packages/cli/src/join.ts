@@ -3,6 +3,7 @@ import type { ClusterNode } from "@varve/cluster";
 import type { Runtime } from "@varve/runtime";
 import { type Command, InvalidArgumentError } from "commander";
 import type { Logger } from "pino";
+import type { Registry } from "prom-client";
 import { collectPair, parseDuration } from "./arguments.ts";
 import { accessOf, type ClusterFlags, etcdOf, withClusterOptions } from "./cluster-options.ts";
 import { CliError } from "./errors.ts";
@@ -50,6 +51,7 @@ interface Server {
   readonly runtime: Runtime;
   readonly apiKey: string;
   readonly logger: Logger;
+  readonly registry: Registry;
   disconnect(): void;
 }
 

@@ -15,6 +15,7 @@ import { addSchedulerCommand } from "./commands/scheduler.ts";
 import { addServerCommands } from "./commands/server.ts";
 import { addSnapshotCommands } from "./commands/snapshot.ts";
 import { addStorageCommands } from "./commands/storage.ts";
+import { addTopCommand } from "./commands/top.ts";
 import { addVolumeCommands } from "./commands/volume.ts";
 
 /** Expected failures carry a code and say what to do. Anything else is a bug, and its stack is worth showing. */
@@ -43,6 +44,7 @@ addNodeCommands(program);
 addAuthCommands(program);
 addCompletionCommands(program);
 addSandboxCommands(program.commandsGroup("Sandboxes:"));
+addTopCommand(program);
 addExecCommands(program.commandsGroup("Inside a sandbox:"));
 addSnapshotCommands(program.commandsGroup("Templates and storage:"));
 addVolumeCommands(program);

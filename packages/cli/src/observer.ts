@@ -17,14 +17,18 @@ const MISNAMED = ["nodejs_active_handles_total", "nodejs_active_requests_total",
 
 const { version }: { version: string } = createRequire(import.meta.url)("../package.json");
 
+type Readiness = () => Promise<boolean> | boolean;
 type Component = "server" | "gateway" | "scheduler" | "controller";
 
 /** A long-running command's log, its metrics, and the port on which they and its probes are read. */
 export class Observer implements Disposable {
   readonly logger: Logger;
   readonly registry = new Registry();
-  readonly #http = createServer({ requestTimeout: REQUEST_MS }, (request, response) => this.#answer(request, response));
-  #isReady = (): boolean => false;
+  readonly #http = createServer(
+    { requestTimeout: REQUEST_MS },
+    (request, response) => void this.#answer(request, response),
+  );
+  #isReady: Readiness = () => false;
 
   private constructor(component: Component, flags: ObserveFlags) {
     this.logger = createLogger(flags.logLevel);
@@ -37,7 +41,7 @@ export class Observer implements Disposable {
       name: "varve_ready",
       help: "1 while the process can do its work, as /ready says",
       registers,
-      collect: () => ready.set(Number(this.#isReady())),
+      collect: async () => ready.set(Number(await this.#isReady())),
     });
   }
 
@@ -48,7 +52,7 @@ export class Observer implements Disposable {
     return observer;
   }
 
-  readyWhen(isReady: () => boolean): void {
+  readyWhen(isReady: Readiness): void {
     this.#isReady = isReady;
   }
 
@@ -66,22 +70,23 @@ export class Observer implements Disposable {
     this.logger.info(`Metrics are at http://${address}/metrics`);
   }
 
-  #answer({ method, url = "" }: IncomingMessage, response: ServerResponse): void {
+  async #answer({ method, url = "" }: IncomingMessage, response: ServerResponse): Promise<void> {
     const send = (status: number, text: string, type = "text/plain"): void =>
       void response.writeHead(status, { "content-type": type }).end(text);
-    const path = method === "GET" || method === "HEAD" ? url.split("?")[0] : "";
-    if (path === "/health") send(200, "alive\n");
-    else if (path === "/ready" && this.#isReady()) send(200, "ready\n");
-    else if (path === "/ready") send(503, "not ready\n");
-    else if (path !== "/metrics") send(404, "This port serves GET /metrics, /health and /ready.\n");
-    else {
-      this.registry.metrics().then(
-        (text) => send(200, text, this.registry.contentType),
-        (error) => {
-          this.logger.error(error, "The metrics could not be read");
-          send(500, "The metrics could not be read. See the log.\n");
-        },
-      );
+    try {
+      switch (method === "GET" || method === "HEAD" ? url.split("?")[0] : "") {
+        case "/health":
+          return send(200, "alive\n");
+        case "/ready":
+          return (await this.#isReady()) ? send(200, "ready\n") : send(503, "not ready\n");
+        case "/metrics":
+          return send(200, await this.registry.metrics(), this.registry.contentType);
+        default:
+          return send(404, "This port serves GET /metrics, /health and /ready.\n");
+      }
+    } catch (error) {
+      this.logger.error(error, "A request to the metrics port failed");
+      send(500, "The process met a fault of its own. Its log has the details.\n");
     }
   }
 }

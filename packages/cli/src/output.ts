@@ -1,15 +1,17 @@
-/** Prints rows as aligned columns under a header. */
-export function printTable(header: readonly string[], rows: readonly (readonly string[])[]): void {
+/** Rows as aligned columns under a header. */
+export function tableLines(header: readonly string[], rows: readonly (readonly string[])[]): string[] {
   const lines = [header, ...rows];
   const widths = header.map((_, column) => lines.reduce((width, line) => Math.max(width, line[column].length), 0));
-  for (const line of lines) {
-    console.log(
-      line
-        .map((cell, column) => cell.padEnd(widths[column]))
-        .join("  ")
-        .trimEnd(),
-    );
-  }
+  return lines.map((line) =>
+    line
+      .map((cell, column) => cell.padEnd(widths[column]))
+      .join("  ")
+      .trimEnd(),
+  );
+}
+
+export function printTable(header: readonly string[], rows: readonly (readonly string[])[]): void {
+  for (const line of tableLines(header, rows)) console.log(line);
 }
 
 export function printJson(value: unknown): void {

@@ -13,6 +13,7 @@ import { join } from "node:path";
 import type { Duplex } from "node:stream";
 import type { Runtime } from "@varve/runtime";
 import type { Logger } from "pino";
+import { Registry } from "prom-client";
 import type { ClusterLink } from "./control/cluster.ts";
 import { createControlPlane } from "./control/control-plane.ts";
 import { type ErrorBody, errorBody, retryHeaders } from "./control/errors.ts";
@@ -20,6 +21,8 @@ import { createDataPlane } from "./envd/index.ts";
 import { FileKeyStore } from "./keys/file-store.ts";
 import { Keyring } from "./keys/keyring.ts";
 import type { KeyStore } from "./keys/store.ts";
+import { logRequest } from "./observe/request-log.ts";
+import { RequestMetrics } from "./observe/request-metrics.ts";
 import { Certificate, type TlsFiles } from "./tls.ts";
 
 /** Longer than SDKs keep an idle connection, so that the server never closes one that is being reused. */
@@ -58,6 +61,8 @@ export interface ServeOptions {
   readonly keys?: KeyStore;
   readonly front?: Front;
   readonly cluster?: ClusterLink;
+  /** Gets the metrics of requests, and is what `GET /metrics` gives. */
+  readonly registry?: Registry;
 }
 
 interface Handlers {
@@ -118,7 +123,8 @@ export class ApiServer implements AsyncDisposable {
     runtime.sandboxes.limitTeams((team) => keys.quotas.get(team));
     const keyring = new Keyring(keys, options.apiKey);
     const isApiKey = (text: string): boolean => keyring.callerOf(text) !== undefined;
-    const control = await createControlPlane({ runtime, domain, cluster }, keyring, logger);
+    const metrics = new RequestMetrics(options.registry ?? new Registry());
+    const control = await createControlPlane({ runtime, domain, cluster }, keyring, logger, metrics);
     this.#resources.defer(() => control.close());
     const data = createDataPlane(runtime.sandboxes, logger, { isApiKey });
     this.#resources.defer(() => data.close());
@@ -136,6 +142,7 @@ export class ApiServer implements AsyncDisposable {
       { domain, logger },
       {
         request: (request, response) => {
+          metrics.watch(request, response);
           const isData = data.handles(request);
           const refusal = refusalOf(request, !isData);
           if (refusal) {
@@ -158,7 +165,13 @@ export class ApiServer implements AsyncDisposable {
     // Such as a lack of descriptors in `accept`, which passes.
     this.#http.on("error", (error) => logger.error(error, "The server could not take a connection"));
     this.#resources.use(this.#certificate?.follow(domain, logger));
-    this.#ready.resolve(handlers);
+    this.#ready.resolve({
+      request: (request, response) => {
+        logRequest(request, response, logger);
+        handlers.request(request, response);
+      },
+      upgrade: (request, socket, head) => handlers.upgrade(request, socket, head),
+    });
   }
 
   /** Cuts every connection, and goes on listening. */

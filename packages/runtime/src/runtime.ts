@@ -3,6 +3,7 @@ import { availableParallelism } from "node:os";
 import { BlockDaemon } from "@varve/ublk";
 import pLimit from "p-limit";
 import { type Logger, pino } from "pino";
+import { Registry } from "prom-client";
 import { appTemplates } from "./apps/templates.ts";
 import { Background } from "./async/background.ts";
 import { waitAtMost } from "./async/settle.ts";
@@ -28,6 +29,8 @@ import { inTurn } from "./lifecycle/turns.ts";
 import type { Host } from "./machine/host.ts";
 import { WarmPools } from "./machine/pool.ts";
 import { Prefetcher } from "./machine/prefetcher.ts";
+import { addNodeMetrics } from "./metrics/node.ts";
+import { OperationMetrics } from "./metrics/operations.ts";
 import { Network } from "./network/network.ts";
 import type { NetworkSettings } from "./network/settings.ts";
 import { describeNode, type NodeInfo } from "./node-info.ts";
@@ -72,6 +75,8 @@ export interface RuntimeOptions extends CapacityOptions {
   /** It is a node of a cluster, which `cluster.attach` connects it to. A data directory that has joined one stays so. */
   readonly clustered?: boolean;
   readonly logger?: Logger;
+  /** Gets the metrics of the node and its block daemon. */
+  readonly registry?: Registry;
 }
 
 export interface Usage {
@@ -125,6 +130,7 @@ export class Runtime implements AsyncDisposable {
   static async open(options: RuntimeOptions): Promise<Runtime> {
     const {
       logger = pino({ enabled: false }),
+      registry = new Registry(),
       poolSize = DEFAULT_POOL_SIZE,
       extension,
       bootArgumentPrefixes = [],
@@ -148,7 +154,20 @@ export class Runtime implements AsyncDisposable {
     const bootFiles = lazyBootFiles(cache, directory.scratch, options.kernelDirectory);
     const prefetcher = new Prefetcher(store, daemon, background);
     const capacity = new Capacity(background, options);
-    const host: Host = { store, daemon, vmm, capacity, network, compactor, prefetcher, background, logger, bootFiles };
+    const operations = new OperationMetrics(registry, logger);
+    const host: Host = {
+      store,
+      daemon,
+      vmm,
+      capacity,
+      network,
+      compactor,
+      prefetcher,
+      background,
+      operations,
+      logger,
+      bootFiles,
+    };
     const catalog = new Catalog(store, background, hostTag(vmm.identity));
     const publisher = new Publisher(store, compactor, background);
     const templates = new Templates({ host, catalog, publisher, cache });
@@ -188,6 +207,7 @@ export class Runtime implements AsyncDisposable {
     enforceDeadlines(host, transitions);
     new Pressure(host, remediesOf(host, transitions, pools)).watch();
     const monitor = new Monitor(host, transitions.residents, transitions.journal);
+    addNodeMetrics(registry, { host, transitions, pools, publisher });
     startHousekeeping(host, catalog, collector, options.expiry);
     return new Runtime(
       {

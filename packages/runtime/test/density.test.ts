@@ -9,6 +9,7 @@ import { cpuMsOf, privateBytesOf } from "../src/density/process-usage.ts";
 import { Journal } from "../src/lifecycle/journal.ts";
 import { Quotas } from "../src/lifecycle/quotas.ts";
 import { inTurn, type TurnParts } from "../src/lifecycle/turns.ts";
+import { SandboxLogs } from "../src/store/logs.ts";
 
 const MIB = 2 ** 20;
 const logger = pino({ enabled: false });
@@ -166,7 +167,9 @@ test("a quota counts each team's own sandboxes, until their shares are given bac
 test("a console's flood is cut, and its escapes are removed", () => {
   using _time = { [Symbol.dispose]: () => void vi.useRealTimers() };
   vi.useFakeTimers();
-  const journal = new Journal();
+  const logger = pino({ enabled: false });
+  using logs = new SandboxLogs(":memory:", logger);
+  const journal = new Journal(logs, logger);
   const listen = journal.consoleOf("a");
   listen("\x1b[31mred");
   listen(`\x1b[0m\x07 line\r\n${"x".repeat(10_000)}\n${"flood\n".repeat(10_000)}`);

@@ -40,9 +40,12 @@ async function* entriesOf(client: Client, id: string, flags: LogFlags): AsyncGen
     else await setTimeout(POLL_MS);
     try {
       page = await read(cursor);
+      // A lost sandbox keeps its log, and only its description says that it has ended.
+      if (flags.follow && page.length === 0) await client.call("GET", `/sandboxes/${segment(id)}`);
     } catch (error) {
-      if (error instanceof CliError && error.status === 404) return console.error("The sandbox has ended.");
-      throw error;
+      if (!(error instanceof CliError && error.status === 404)) throw error;
+      yield* await read(cursor).catch(() => []);
+      return console.error("The sandbox has ended.");
     }
   }
 }

@@ -4,8 +4,9 @@ import type { Command } from "commander";
 import { integerBetween } from "../arguments.ts";
 import { type DiscoveryFlags, schedulerOptionsOf, textOfFile, withDiscoveryOptions } from "../cluster-options.ts";
 import { CliError } from "../errors.ts";
+import { type ObserveFlags, withObserveOptions } from "../observe-options.ts";
 
-interface Flags extends DiscoveryFlags {
+interface Flags extends DiscoveryFlags, ObserveFlags {
   readonly host: string;
   readonly port: number;
   readonly tlsCert?: string;
@@ -13,16 +14,24 @@ interface Flags extends DiscoveryFlags {
 }
 
 async function runScheduler(flags: Flags): Promise<void> {
-  const [{ openScheduler, serveScheduler }, { createLogger }] = await Promise.all([
+  const [{ openScheduler, serveScheduler, withMetrics }, { Observer }] = await Promise.all([
     import("@varve/cluster/scheduler"),
-    import("../logger.ts"),
+    import("../observer.ts"),
   ]);
+  using observer = await Observer.start("scheduler", flags);
   const [cert, key] = [textOfFile("--tls-cert", flags.tlsCert), textOfFile("--tls-key", flags.tlsKey)];
   if (!cert !== !key) throw new CliError("Give both --tls-cert and --tls-key, or neither.");
   const tls = cert && key ? { cert, key } : undefined;
-  const options = schedulerOptionsOf(flags, createLogger());
-  await using scheduler = await openScheduler(options);
+  const options = schedulerOptionsOf(flags, observer.logger);
+  await using unmeasured = await openScheduler(options);
+  const scheduler = withMetrics(unmeasured, observer.registry);
   await using server = await serveScheduler({ ...options, scheduler, host: flags.host, port: flags.port, tls });
+  observer.readyWhen(() =>
+    unmeasured.listNodes().then(
+      () => true,
+      () => false,
+    ),
+  );
   const host = isIPv6(flags.host) ? `[${flags.host}]` : flags.host;
   console.log(
     `# The scheduler is ready. For gateways:\nexport VARVE_SCHEDULER=${tls ? "https" : "http"}://${host}:${server.port}`,
@@ -38,5 +47,5 @@ export function addSchedulerCommand(program: Command): void {
     .option("--host <address>", "the address to listen on", "127.0.0.1")
     .option("--tls-cert <file>", "speak TLS, with this PEM certificate and chain")
     .option("--tls-key <file>", "its PEM key");
-  withDiscoveryOptions(command).action(runScheduler);
+  withObserveOptions(withDiscoveryOptions(command)).action(runScheduler);
 }

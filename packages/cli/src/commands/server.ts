@@ -1,6 +1,8 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
 import { dataDirectoryOption, integerBetween, parseDuration, parseSize } from "../arguments.ts";
 import { withNodeOptions } from "../join.ts";
+import { withListenOptions } from "../listener.ts";
+import { withObserveOptions } from "../observe-options.ts";
 import type { ServeFlags } from "../serve.ts";
 import { withExpiryOptions } from "./storage.ts";
 
@@ -12,15 +14,9 @@ function parseFactor(text: string): number {
 }
 
 export function addServerCommands(program: Command): void {
-  const serve = program
-    .command("serve")
-    .description("run the server")
-    .addOption(dataDirectoryOption())
-    .option("--port <port>", "the port of the API, or 0 for any free one", integerBetween(0, 65_535), 8000)
-    .option("--host <address>", "the address to listen on", "127.0.0.1")
-    .option("--domain <domain>", "sandboxes' ports are at PORT-ID.DOMAIN (default: localhost and the port)")
-    .option("--tls-cert <file>", "speak TLS, with this PEM certificate and chain, for *.DOMAIN")
-    .option("--tls-key <file>", "its PEM key")
+  const serve = withListenOptions(
+    program.command("serve").description("run the server").addOption(dataDirectoryOption()),
+  )
     .addOption(
       new Option("--extension-url <url>", "a service to call at each start and stop of a sandbox").env(
         "VARVE_EXTENSION_URL",
@@ -68,7 +64,7 @@ export function addServerCommands(program: Command): void {
     .option("--network-allow <cidr[:port]>", "a private range that guests may reach (repeatable)", repeated)
     .option("--network-deny <cidr>", "a further range that no guest reaches (repeatable)", repeated)
     .option("--network-dns <address[:port]>", "a resolver for guests (repeatable; default: the host's)", repeated);
-  withNodeOptions(withExpiryOptions(serve)).action(async (flags: ServeFlags) =>
+  withNodeOptions(withExpiryOptions(withObserveOptions(serve))).action(async (flags: ServeFlags) =>
     (await import("../serve.ts")).serve(flags),
   );
 

@@ -5,6 +5,7 @@ import type { ClusterLink } from "@varve/e2b-api/cluster";
 import { FileKeyStore, type KeyStore, recordOfServerKey } from "@varve/e2b-api/keys";
 import { Background, type Runtime, RuntimeError } from "@varve/runtime";
 import type { Logger } from "pino";
+import type { Registry } from "prom-client";
 import { type ClusterAccess, tokenCheck } from "../access.ts";
 import { Etcd } from "../etcd/etcd.ts";
 import { EtcdKeyStore } from "../etcd/key-store.ts";
@@ -17,6 +18,7 @@ import { Announcer } from "./announcer.ts";
 import { Bindings } from "./bindings.ts";
 import { NodeClient } from "./calls.ts";
 import { type Handlers, NodeFront } from "./front.ts";
+import { addMembershipMetrics } from "./metrics.ts";
 import { Mover } from "./mover.ts";
 import { Presence } from "./presence.ts";
 import { Reaper } from "./reaper.ts";
@@ -39,6 +41,7 @@ export interface NodeOptions {
   /** The server's own, which becomes an admin key of the cluster. */
   readonly apiKey: string;
   readonly logger: Logger;
+  readonly registry: Registry;
   /** Cuts every client's connection. */
   disconnect(): void;
 }
@@ -141,11 +144,17 @@ export class ClusterNode implements AsyncDisposable {
     };
     this.front = new NodeFront({ seat, logger, handlers, peers, isToken, mayAnswer: () => presence.mayAnswer });
     this.link = clusterLink({ nodeId: id, etcd, client, isToken, isDraining: () => mover.draining });
+    addMembershipMetrics(options.registry, { isConnected: () => seat.connected, isDraining: () => mover.draining });
     this.keys = keys;
     this.#keysRead = keys.ready;
     this.#seat = seat;
     this.#presence = presence;
     this.#announcer = announcer;
+  }
+
+  /** False while it is cut off from its cluster, and refuses every request. */
+  get mayAnswer(): boolean {
+    return this.#presence.mayAnswer;
   }
 
   /** Waits for etcd, unless the node was a member before. Until `accept`, schedulers give it no work. */

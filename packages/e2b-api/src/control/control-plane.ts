@@ -3,6 +3,8 @@ import type { ZodTypeProvider } from "fastify-type-provider-zod";
 import { requireKeys } from "../keys/authenticate.ts";
 import type { Keyring } from "../keys/keyring.ts";
 import { addKeyRoutes, addTeamRoutes } from "../keys/routes.ts";
+import { REQUEST_ID_HEADER } from "../observe/request-log.ts";
+import type { RequestMetrics } from "../observe/request-metrics.ts";
 import { type Api, noContent, type RouteContext } from "./api.ts";
 import { BODY_BYTES_MAX, readJsonBodies } from "./bodies.ts";
 import { errorBody, HttpError, retryHeaders } from "./errors.ts";
@@ -16,10 +18,12 @@ export async function createControlPlane(
   context: RouteContext,
   keyring: Keyring,
   logger: FastifyBaseLogger,
+  metrics: RequestMetrics,
 ): Promise<Api> {
   const api = Fastify({
     loggerInstance: logger,
-    logController: new LogController({ disableRequestLogging: true }),
+    logController: new LogController({ disableRequestLogging: true, requestIdLogLabel: "requestId" }),
+    requestIdHeader: REQUEST_ID_HEADER,
     bodyLimit: BODY_BYTES_MAX,
     exposeHeadRoutes: false,
     routerOptions: { maxParamLength: PARAMETER_CHARACTERS_MAX },
@@ -30,9 +34,11 @@ export async function createControlPlane(
   }).withTypeProvider<ZodTypeProvider>();
 
   readJsonBodies(api);
+  metrics.nameRoutes(api);
   requireKeys(api, keyring);
   api.setErrorHandler((error, request, reply) => {
-    const body = errorBody(error, request.log);
+    const { sandboxID: sandboxId } = (request.params ?? {}) as { sandboxID?: string };
+    const body = errorBody(error, request.log.child({ sandboxId }));
     return reply.code(body.code).headers(retryHeaders(body)).send(body);
   });
   api.setNotFoundHandler(({ method, url }) => {
@@ -48,6 +54,7 @@ export async function createControlPlane(
     schema: { summary: "Whether the server answers", response: { 204: noContent } },
     handler: (_request, reply) => void reply.code(204).send(),
   });
+  metrics.addRoute(api);
   addKeyRoutes(api, keyring);
   addTeamRoutes(api, keyring, context.runtime);
   addRoutes(api, context);

@@ -1,7 +1,7 @@
 // Sandboxes' metrics and logs.
 import type { LogEntry, MetricsSample } from "@varve/runtime";
 import { z } from "zod";
-import { owns } from "../keys/caller.ts";
+import { owns, teamFilter } from "../keys/caller.ts";
 import { ownSandbox } from "../keys/sandboxes.ts";
 import type { Api, RouteContext } from "./api.ts";
 import { commaList, sandboxParameter as params, wholeNumber } from "./requests.ts";
@@ -107,7 +107,7 @@ export function addLogRoutes(api: Api, { runtime: { sandboxes } }: RouteContext)
     },
     async (request) => {
       const { start, limit } = request.query;
-      const entries = await sandboxes.logs((await ownSandbox(sandboxes, request)).id);
+      const entries = await sandboxes.logs(request.params.sandboxID, { team: teamFilter(request.caller) });
       const page = entries.filter(({ at }) => at >= start).slice(0, limit);
       return { logs: page.map(lineView), logEntries: page.map(entryView) };
     },
@@ -132,7 +132,7 @@ export function addLogRoutes(api: Api, { runtime: { sandboxes } }: RouteContext)
     async (request) => {
       const { cursor, limit, direction, level: least, search } = request.query;
       const levels = level.options.slice(level.options.indexOf(least));
-      const entries = await sandboxes.logs((await ownSandbox(sandboxes, request)).id);
+      const entries = await sandboxes.logs(request.params.sandboxID, { team: teamFilter(request.caller) });
       const matches = entries.filter((entry) => levels.includes(entry.level) && entry.message.includes(search));
       const ordered =
         direction === "forward"

@@ -81,7 +81,8 @@ export function inherit(
     const remains = await remainsOf(parts, id, holding);
     if (remains && (holding.pause || holding.restoreUntil !== undefined)) {
       recordPaused(parts, id, remains, (holding.pause ? holding.shelvedUntil : holding.restoreUntil) || undefined);
-      if (!holding.pause) host.logger.warn(`Sandbox ${id} goes back to its last published state. ${cause}`);
+      if (!holding.pause)
+        host.logger.warn({ sandboxId: id }, `Sandbox ${id} goes back to its last published state. ${cause}`);
       return await ownership.announce(id);
     }
     using lease = host.store.blobs.lease();
@@ -96,7 +97,7 @@ export function inherit(
       const sandbox = sandboxes.get(id);
       return sandbox && recordLoss(host.store, publisher, sandbox, holding.reason ?? cause);
     });
-    if (holding.state !== "lost") host.logger.error(`Sandbox ${id} is lost. ${reason}`);
+    if (holding.state !== "lost") host.logger.error({ sandboxId: id }, `Sandbox ${id} is lost. ${reason}`);
     await ownership.announce(id);
   });
 }

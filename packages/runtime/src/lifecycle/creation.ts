@@ -6,6 +6,7 @@ import { newId, newToken } from "../ids.ts";
 import { type NewDrive, withDrives } from "../machine/drives.ts";
 import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
+import type { StageTimer } from "../metrics/operations.ts";
 import type { Settings } from "../model.ts";
 import { type Catalog, snapshotNotFound } from "../snapshots/catalog.ts";
 import { DEFAULT_TEAM } from "../snapshots/details.ts";
@@ -99,11 +100,15 @@ function settingsOf(options: SandboxOptions, origin: Pick<Settings, "templateId"
   };
 }
 
-export async function createFromSnapshot(parts: CreationParts, request: CreateRequest): Promise<SandboxRecord> {
+export async function createFromSnapshot(
+  parts: CreationParts,
+  request: CreateRequest,
+  timed: StageTimer,
+): Promise<SandboxRecord> {
   const { host, catalog, pools, templates, transitions } = parts;
   const { blobs, transfers, snapshots } = host.store;
   host.background.signal.throwIfAborted();
-  const { id } = await templates.obtain(request.template);
+  const { id } = await timed("template", () => templates.obtain(request.template));
   const snapshot = snapshots.get(id);
   if (!snapshot) throw snapshotNotFound(request.template);
   const { content } = snapshot;
@@ -124,6 +129,7 @@ export async function createFromSnapshot(parts: CreationParts, request: CreateRe
     timeoutMs,
     volumeMounts,
     signal,
+    timed,
     takeWarm: () => pools.take(id),
   });
 }
@@ -139,7 +145,11 @@ function checkBootArguments(given: readonly string[], prefixes: readonly string[
 }
 
 /** Boots an image, with no template. */
-export async function createFromImage(parts: CreationParts, request: ColdRequest): Promise<SandboxRecord> {
+export async function createFromImage(
+  parts: CreationParts,
+  request: ColdRequest,
+  timed: StageTimer,
+): Promise<SandboxRecord> {
   const { host, templates, transitions } = parts;
   const { bootArguments = [], timeoutMs, signal, team, anonymous } = request;
   checkBootArguments(bootArguments, parts.bootArgumentPrefixes);
@@ -149,16 +159,16 @@ export async function createFromImage(parts: CreationParts, request: ColdRequest
     const { disk: layers, diskMiB: sizeMiB } = content;
     return { name, sizeMiB, layers, sharedLayers: layers.length, readOnly, mounts: [{ path, subPath }] };
   };
-  const [root, ...drives] = await allOrFirstFailure([
-    templates.imageContent(request.image, request, lease),
-    ...(request.drives ?? []).map(driveOf),
-  ]);
+  const [root, ...drives] = await timed("template", () =>
+    allOrFirstFailure([templates.imageContent(request.image, request, lease), ...(request.drives ?? []).map(driveOf)]),
+  );
   return await transitions.create({
     content: withDrives(root.content, drives),
     settings: { ...settingsOf(request, { templateId: newId() }), bootArguments: [...bootArguments] },
     timeoutMs,
     volumeMounts: request.volumeMounts,
     signal,
+    timed,
     afterFirstBoot: async (guest) => {
       if (root.needsGrowing) await guest.growDisk(root.content.diskMiB * 2 ** 20);
       await guest.prepareTemplate();

@@ -1,51 +1,40 @@
 import { stripVTControlCharacters } from "node:util";
 import { LRUCache } from "lru-cache";
+import type { Logger } from "pino";
 import type { GuestMetrics } from "../guest/index.ts";
+import { isOutput, type LogEntry, MESSAGE_CHARACTERS_MAX, type SandboxLogs } from "../store/logs.ts";
 
-const ENTRIES_MAX = 1000;
-const MESSAGE_CHARACTERS_MAX = 500;
 const CONSOLE_LINES_PER_SECOND = 100;
 const SAMPLES_MAX = 720;
-/** Of all sandboxes together. The least recently used journal goes first. */
-const ITEMS_MAX = 500_000;
-
-export interface LogEntry {
-  readonly at: number;
-  readonly level: "debug" | "info" | "warn" | "error";
-  readonly message: string;
-  readonly fields: Readonly<Record<string, string>>;
-}
+/** Of all sandboxes together. Those used longest ago go first. */
+const ALL_SAMPLES_MAX = 500_000;
 
 export interface MetricsSample extends GuestMetrics {
   readonly at: number;
 }
 
-interface Pages {
-  readonly entries: LogEntry[];
-  readonly samples: MetricsSample[];
-}
-
-function append<T>(items: T[], item: T, limit: number): void {
-  if (items.push(item) > limit) items.shift();
-}
-
-/** Each sandbox's latest log entries and metrics. They are in memory, and end with the server. */
+/** What is noted of each sandbox: its log, which lasts, and its latest metrics, which end with the server. */
 export class Journal {
-  readonly #pages = new LRUCache<string, Pages>({
-    maxSize: ITEMS_MAX,
-    sizeCalculation: ({ entries, samples }) => 1 + entries.length + samples.length,
+  readonly #logs: SandboxLogs;
+  readonly #logger: Logger;
+  readonly #samples = new LRUCache<string, readonly MetricsSample[]>({
+    maxSize: ALL_SAMPLES_MAX,
+    sizeCalculation: ({ length }) => length,
   });
 
+  constructor(logs: SandboxLogs, logger: Logger) {
+    this.#logs = logs;
+    this.#logger = logger;
+  }
+
+  /** An event goes to the server's log too. What a guest says never does. */
   log(
     id: string,
     message: string,
     { level = "info", fields = {} }: Partial<Pick<LogEntry, "level" | "fields">> = {},
   ): void {
-    this.#change(id, ({ entries }) => {
-      // Readers page by time, so no two entries share one.
-      const at = Math.max(Date.now(), (entries.at(-1)?.at ?? 0) + 1);
-      append(entries, { at, level, message: message.slice(0, MESSAGE_CHARACTERS_MAX), fields }, ENTRIES_MAX);
-    });
+    this.#logs.append(id, { at: Date.now(), level, message, fields });
+    if (!isOutput({ fields })) this.#logger[level]({ sandboxId: id, ...fields }, message);
   }
 
   /** Gives a listener for a guest's console, which logs its lines. Past a limit for each second, they are dropped. */
@@ -66,25 +55,19 @@ export class Journal {
   }
 
   sample(id: string, metrics: GuestMetrics): void {
-    this.#change(id, ({ samples }) => append(samples, { ...metrics, at: Date.now() }, SAMPLES_MAX));
+    this.#samples.set(id, [...this.samples(id).slice(1 - SAMPLES_MAX), { ...metrics, at: Date.now() }]);
   }
 
   entries(id: string): readonly LogEntry[] {
-    return this.#pages.get(id)?.entries ?? [];
+    return this.#logs.entries(id);
   }
 
   samples(id: string): readonly MetricsSample[] {
-    return this.#pages.get(id)?.samples ?? [];
+    return this.#samples.get(id) ?? [];
   }
 
   forget(id: string): void {
-    this.#pages.delete(id);
-  }
-
-  #change(id: string, change: (pages: Pages) => void): void {
-    const pages = this.#pages.get(id) ?? { entries: [], samples: [] };
-    change(pages);
-    // A new object, or the cache would keep the old size.
-    this.#pages.set(id, { ...pages });
+    this.#logs.forget(id);
+    this.#samples.delete(id);
   }
 }

@@ -39,6 +39,7 @@ export function recordLoss(store: Store, publisher: Publisher, sandbox: SandboxR
     sandboxes.update({ ...sandbox, endsAt: Date.now(), standing: { state: "lost", reason } });
     return reason;
   });
+  store.logs.append(sandbox.id, { at: Date.now(), level: "error", message: `Sandbox lost. ${reason}`, fields: {} });
   void ownership.announce(sandbox.id);
   return reason;
 }

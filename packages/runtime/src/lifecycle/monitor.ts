@@ -8,22 +8,27 @@ import type { Residents } from "./residents.ts";
 const SAMPLE_MS = 5000;
 /** Asking wakes the guest, so an idle one is asked less often. */
 const IDLE_SAMPLE_MS = 60_000;
+const TIDY_MS = 3600_000;
 const FRESH_MS = 1000;
 const ANSWER_MS = 2000;
 /** Of one core. */
 const BUSY_SHARE = 0.05;
 
-/** Notes which sandboxes are busy, and samples their metrics. */
+/** Notes which sandboxes are busy, samples their metrics, and keeps the journal tidy. */
 export class Monitor {
   readonly #residents: Residents;
   readonly #journal: Journal;
   readonly #cpuMs = new WeakMap<Machine, number>();
   readonly #asking = new WeakMap<Machine, Promise<void>>();
 
-  constructor({ background }: Host, residents: Residents, journal: Journal) {
+  constructor({ background, store }: Host, residents: Residents, journal: Journal) {
     this.#residents = residents;
     this.#journal = journal;
     background.every(SAMPLE_MS, "sample the sandboxes' metrics", () => this.#review());
+    // Such as those of lost sandboxes whose day is over, and of pauses that another server took.
+    background.every(TIDY_MS, "drop the logs of sandboxes that are gone", () => {
+      for (const id of store.logs.ids()) if (!store.sandboxes.get(id)) journal.forget(id);
+    });
   }
 
   /** Takes a sample of a running sandbox unless it has a fresh one, or its guest is slow to answer. */

@@ -110,7 +110,8 @@ export async function recover(
         own(sandbox, await adopt(host, sandbox, footprint));
       } catch (error) {
         if (!isVmFailure(error)) throw error;
-        logger.error(`Sandbox ${sandbox.id} is lost. ${recordLoss(store, publisher, sandbox, messageOf(error))}`);
+        const reason = recordLoss(store, publisher, sandbox, messageOf(error));
+        logger.error({ sandboxId: sandbox.id }, `Sandbox ${sandbox.id} is lost. ${reason}`);
         await footprint[Symbol.asyncDispose]();
       }
     }),

@@ -21,7 +21,7 @@ export function remediesOf({ store, logger, background }: Host, transitions: Tra
         const sandbox = store.sandboxes.get(id);
         if (sandbox?.standing.state !== "running" || background.signal.aborted) return;
         await transitions.pause(sandbox, { shelved: true });
-        logger.warn(`Sandbox ${id} is paused until its next use, as memory is short.`);
+        logger.warn({ sandboxId: id }, `Sandbox ${id} is paused until its next use, as memory is short.`);
       }),
   };
 }

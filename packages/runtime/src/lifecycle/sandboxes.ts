@@ -4,9 +4,11 @@ import { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { newId } from "../ids.ts";
 import { describeSandbox, describeSnapshot, type SandboxInfo, type SnapshotInfo } from "../info.ts";
+import type { StageTimer } from "../metrics/operations.ts";
 import type { Settings } from "../model.ts";
 import type { NetworkPolicy } from "../network/policy.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
+import type { LogEntry } from "../store/logs.ts";
 import { checkedName } from "../store/names.ts";
 import type { SandboxQuery, SandboxRecord } from "../store/sandbox-records.ts";
 import type { VolumeMount } from "../volumes/mounts.ts";
@@ -19,7 +21,7 @@ import {
 } from "./creation.ts";
 import type { Extension, ExtensionParams } from "./extension.ts";
 import { childSettings, withResolvedNames } from "./identity.ts";
-import type { LogEntry, MetricsSample } from "./journal.ts";
+import type { MetricsSample } from "./journal.ts";
 import type { Monitor } from "./monitor.ts";
 import type { Quota } from "./quotas.ts";
 import { checkAllowed, sandboxNotFound, sandboxPaused } from "./states.ts";
@@ -36,6 +38,8 @@ export interface ResumeOptions {
   /** By default what it was. */
   readonly onTimeout?: Settings["onTimeout"];
 }
+
+type ForkOptions = Pick<Fork, "count" | "timeoutMs">;
 
 interface Parts extends CreationParts {
   readonly publisher: Publisher;
@@ -83,11 +87,15 @@ export class Sandboxes {
   }
 
   async create(request: CreateRequest): Promise<SandboxInfo> {
-    return this.#described(await createFromSnapshot(this.#parts, request));
+    return this.#described(
+      await this.#parts.host.operations.time("create", (timed) => createFromSnapshot(this.#parts, request, timed)),
+    );
   }
 
   async createCold(request: ColdRequest): Promise<SandboxInfo> {
-    return this.#described(await createFromImage(this.#parts, request));
+    return this.#described(
+      await this.#parts.host.operations.time("create_cold", (timed) => createFromImage(this.#parts, request, timed)),
+    );
   }
 
   /** Marks a request as open. A node that is short of memory pauses such a sandbox last. */
@@ -189,9 +197,10 @@ export class Sandboxes {
     return this.#parts.transitions.journal.samples(id);
   }
 
-  /** Oldest first. */
-  async logs(id: string): Promise<readonly LogEntry[]> {
-    await this.get(id);
+  /** Oldest first. A lost sandbox has its log for as long as its loss is remembered. `team` is as for `get`. */
+  async logs(id: string, { team }: { readonly team?: string } = {}): Promise<readonly LogEntry[]> {
+    const record = await recordOf(this.#parts, id);
+    if (!record || (team !== undefined && record.settings.team !== team)) throw sandboxNotFound(id);
     return this.#parts.transitions.journal.entries(id);
   }
 
@@ -241,13 +250,16 @@ export class Sandboxes {
       // What another node would restore: the same layers, with the sandbox's settings.
       const checkpointId = ownership.restores(record) ? newId() : undefined;
       let info: SnapshotInfo | undefined;
-      await transitions.capture(record, { memory: options.memory ?? true, wholeDisk: true }, (content) => {
+      const commit = (content: Content): void => {
         const snapshot = { ...head, team: record.settings.team, createdAt: Date.now(), content };
         snapshots.insert(snapshot);
         if (checkpointId) snapshots.insert({ ...snapshot, id: checkpointId, kind: "pause", team: undefined });
         if (name !== undefined) snapshots.bind(name, snapshot.id);
         info = describeSnapshot(host.store, publisher, snapshot);
-      });
+      };
+      await host.operations.time("snapshot", (timed) =>
+        transitions.capture(record, { memory: options.memory ?? true, wholeDisk: true, timed }, commit),
+      );
       publisher.enqueue(head.id);
       transitions.journal.log(id, "Snapshot taken", { fields: { snapshot: head.id } });
       return info;
@@ -255,10 +267,11 @@ export class Sandboxes {
   }
 
   /** Captures the sandbox once, and gives the outcome of each child's start. The parent runs on. */
-  async fork(
-    id: string,
-    options: { readonly count: number; readonly timeoutMs: number },
-  ): Promise<PromiseSettledResult<SandboxInfo>[]> {
+  fork(id: string, options: ForkOptions): Promise<PromiseSettledResult<SandboxInfo>[]> {
+    return this.#parts.host.operations.time("fork", (timed) => this.#fork(id, options, timed));
+  }
+
+  async #fork(id: string, options: ForkOptions, timed: StageTimer): Promise<PromiseSettledResult<SandboxInfo>[]> {
     const { host, transitions } = this.#parts;
     const { count, timeoutMs } = options;
     if (!Number.isInteger(count) || count < 1 || count > FORK_CHILDREN_MAX) {
@@ -267,7 +280,7 @@ export class Sandboxes {
     using lease = host.store.blobs.lease();
     const { content, settings } = await inTurn(this.#parts, "fork", id, async (record) => {
       let captured: Content | undefined;
-      await transitions.capture(record, { memory: true, wholeDisk: false }, (content) => {
+      await transitions.capture(record, { memory: true, wholeDisk: false, timed }, (content) => {
         host.store.blobs.pin(lease.id, blobsOf(content));
         captured = content;
       });
@@ -276,7 +289,7 @@ export class Sandboxes {
       return captured && { content: captured, settings: withResolvedNames(record.settings, link) };
     });
     const fork = { content, settings, count, timeoutMs };
-    return await spreadFork(host, fork, (count) => this.#startChildren({ ...fork, count }));
+    return await timed("children", () => spreadFork(host, fork, (count) => this.#startChildren({ ...fork, count })));
   }
 
   /** Starts children of another node's fork, and gives those that started. */
@@ -291,8 +304,11 @@ export class Sandboxes {
   }
 
   #startChildren({ content, settings, count, timeoutMs }: Fork): Promise<PromiseSettledResult<SandboxInfo>[]> {
-    const startChild = async (): Promise<SandboxInfo> =>
-      this.#described(await this.#parts.transitions.create({ content, settings: childSettings(settings), timeoutMs }));
+    const { host, transitions } = this.#parts;
+    const startChild = (): Promise<SandboxInfo> =>
+      host.operations.time("fork_child", async (timed) =>
+        this.#described(await transitions.create({ content, settings: childSettings(settings), timeoutMs, timed })),
+      );
     return Promise.allSettled(Array.from({ length: count }, startChild));
   }
 

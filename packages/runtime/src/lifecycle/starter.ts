@@ -8,6 +8,7 @@ import type { Guest } from "../guest/index.ts";
 import type { Host } from "../machine/host.ts";
 import { launch } from "../machine/launch.ts";
 import type { Machine } from "../machine/machine.ts";
+import type { StageTimer } from "../metrics/operations.ts";
 import type { Settings } from "../model.ts";
 import type { NetworkLink } from "../network/link.ts";
 import type { Extension } from "./extension.ts";
@@ -17,6 +18,7 @@ const LAUNCHES_PER_CORE = 2;
 const WAKE_MS = 10_000;
 
 export interface StartOptions extends AdmitOptions {
+  readonly timed: StageTimer;
   /** Finishes a disk that has never been booted. */
   readonly afterFirstBoot?: (guest: Guest) => Promise<void>;
 }
@@ -41,16 +43,17 @@ export class Starter {
 
   async start(id: string, settings: Settings, content: Content, options: StartOptions): Promise<Machine> {
     const { capacity, background } = this.#host;
+    const { timed } = options;
     const refuseAt = Date.now() + capacity.waitMs;
     await using undo = new AsyncDisposableStack();
-    const place = undo.use(await capacity.admit(content.memoryMiB, options));
-    using _turn = await this.#launches.turn(refuseAt - Date.now(), options);
+    const place = undo.use(await timed("admission", () => capacity.admit(content.memoryMiB, options)));
+    using _turn = await timed("queue", () => this.#launches.turn(refuseAt - Date.now(), options));
     background.signal.throwIfAborted();
     const prepare = (link: NetworkLink, instanceId: string): Promise<string[]> =>
       this.#prepare(id, settings, { link, instanceId, fresh: !content.memory, undo });
-    const machine = undo.use(await launch(this.#host, content, { place, prepare }));
+    const machine = undo.use(await launch(this.#host, content, { place, prepare, timed }));
     const [guest] = await allOrFirstFailure([
-      machine.start(identityOf(id, settings, content)),
+      timed("agent", () => machine.start(identityOf(id, settings, content))),
       settings.diskLimits && machine.vm.limitDisks(settings.diskLimits),
     ]);
     await options.afterFirstBoot?.(guest);
@@ -79,7 +82,10 @@ export class Starter {
 
   async announceStop(sandboxId: string, instanceId: string): Promise<void> {
     await this.#extension?.stopped({ sandboxId, instanceId }).catch((error) => {
-      this.#host.logger.warn(`The extension failed at the stop of sandbox ${sandboxId}: ${messageOf(error)}`);
+      this.#host.logger.warn(
+        { sandboxId },
+        `The extension failed at the stop of sandbox ${sandboxId}: ${messageOf(error)}`,
+      );
     });
   }
 

@@ -4,6 +4,7 @@ import { RuntimeError } from "../errors.ts";
 import { newId } from "../ids.ts";
 import type { Host } from "../machine/host.ts";
 import type { CaptureOptions, Machine } from "../machine/machine.ts";
+import type { StageTimer } from "../metrics/operations.ts";
 import type { Settings } from "../model.ts";
 import type { Catalog } from "../snapshots/catalog.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
@@ -40,7 +41,7 @@ interface Parts {
 /** What each change of state does. The caller holds the sandbox's turn, and has checked that the change is allowed. */
 export class Transitions {
   readonly turns = new KeyedQueue();
-  readonly journal = new Journal();
+  readonly journal: Journal;
   readonly quotas = new Quotas();
   readonly residents: Residents;
   readonly mounts: VolumeMounts;
@@ -53,6 +54,7 @@ export class Transitions {
 
   constructor({ host, publisher, catalog, extension, mounts }: Parts) {
     this.mounts = mounts;
+    this.journal = new Journal(host.store.logs, host.logger);
     this.#host = host;
     this.#publisher = publisher;
     this.#claims = new PauseClaims(host, catalog);
@@ -64,7 +66,7 @@ export class Transitions {
   adopt({ id, settings }: SandboxRecord, machine: Machine): void {
     this.#own(id, machine, this.quotas.count(settings.team, machine.content));
     this.mounts.adopted({ id, team: settings.team }, machine);
-    this.journal.log(id, "A new server adopted the sandbox. Its earlier log and metrics are gone.");
+    this.journal.log(id, "A new server adopted the sandbox");
   }
 
   /** Takes over what else an earlier server left: the sandboxes that it had shelved, and its claims. */
@@ -98,12 +100,12 @@ export class Transitions {
   }
 
   async #create(birth: Birth): Promise<SandboxRecord> {
-    const { content, settings, timeoutMs } = birth;
+    const { content, settings, timeoutMs, timed } = birth;
     await using undo = new AsyncDisposableStack();
-    const share = undo.use(await this.#admit(settings, content));
+    const share = undo.use(await timed("quota", () => this.#admit(settings, content)));
     const warm = birth.takeWarm?.();
     // A warm VM may have died unnoticed. If the snapshot is to blame, a new one will say so.
-    const woken = warm && (await this.#starter.wake(warm, settings)) ? warm : undefined;
+    const woken = warm && (await timed("wake", () => this.#starter.wake(warm, settings))) ? warm : undefined;
     const id = woken?.id ?? newId();
     const machine = undo.use(woken ?? (await this.#starter.start(id, settings, content, birth)));
     undo.defer(() => this.#starter.announceStop(id, machine.id));
@@ -112,7 +114,7 @@ export class Transitions {
     const now = Date.now();
     const standing = { state: "running", machineId: machine.id } as const;
     const record = { id, startedAt: now, endsAt: now + timeoutMs, settings, standing };
-    using intent = await this.#host.store.ownership.intend(id, record, { isNew: true });
+    using intent = await timed("record", () => this.#host.store.ownership.intend(id, record, { isNew: true }));
     if (!intent) throw new RuntimeError("CONFLICT", `The cluster has a sandbox ${id} already. Try again.`);
     this.#host.store.sandboxes.insert(record);
     undo.move();
@@ -122,10 +124,14 @@ export class Transitions {
   }
 
   /** A sandbox that is `shelved` keeps its deadline and its share, and its next use resumes it. */
-  async pause(sandbox: SandboxRecord, { memory = true, shelved = false }): Promise<void> {
+  pause(sandbox: SandboxRecord, { memory = true, shelved = false }): Promise<void> {
+    return this.#host.operations.time("pause", (timed) => this.#pause(sandbox, memory, shelved, timed));
+  }
+
+  async #pause(sandbox: SandboxRecord, memory: boolean, shelved: boolean, timed: StageTimer): Promise<void> {
     const { snapshots, sandboxes } = this.#host.store;
     const id = newId();
-    await this.capture(sandbox, { memory, wholeDisk: !memory, last: true }, (content) => {
+    await this.capture(sandbox, { memory, wholeDisk: !memory, last: true, timed }, (content) => {
       // An earlier pause that is safe from power loss stays until this one is.
       for (const earlier of snapshots.pausesOf(sandbox.id))
         if (earlier.durability === "captured") snapshots.remove(earlier);
@@ -214,6 +220,10 @@ export class Transitions {
 
   /** Gives false, and forgets the sandbox, if another server has resumed it. */
   resume(sandbox: SandboxRecord, timeoutMs: number, memory: boolean): Promise<boolean> {
+    return this.#host.operations.time("resume", (timed) => this.#resume(sandbox, timeoutMs, memory, timed));
+  }
+
+  #resume(sandbox: SandboxRecord, timeoutMs: number, memory: boolean, timed: StageTimer): Promise<boolean> {
     const { database, snapshots, sandboxes } = this.#host.store;
     const { id, settings } = sandbox;
     const contentOf = ({ content }: SnapshotRecord): Content => (memory ? content : { ...content, memory: undefined });
@@ -225,9 +235,9 @@ export class Transitions {
     const next = { ...sandbox, endsAt: endsAtFrom(Date.now()), standing: { state: "running", machineId: "" } } as const;
     return this.#withPause(sandbox, next, async (pause) => {
       await using undo = new AsyncDisposableStack();
-      const share = shelved ? undefined : undo.use(await this.#admit(settings, pause.content));
+      const share = shelved ? undefined : undo.use(await timed("quota", () => this.#admit(settings, pause.content)));
       const start = async (content: Content): Promise<Machine> => {
-        const started = await this.#starter.start(id, settings, content, { urgent: shelved });
+        const started = await this.#starter.start(id, settings, content, { urgent: shelved, timed });
         // Here, since its volumes may yet fail.
         undo.defer(() => this.#starter.announceStop(id, started.id));
         return started;
@@ -256,6 +266,7 @@ export class Transitions {
         this.residents.recordShelved(id, false);
       });
       this.residents.remove(id);
+      this.#host.logger.info({ sandboxId: id }, "Sandbox killed");
     };
     using _journal = { [Symbol.dispose]: () => sandboxes.get(id) ?? this.journal.forget(id) };
     if (sandbox.standing.state === "paused") {
@@ -300,7 +311,10 @@ export class Transitions {
   /** Makes `machine` the running sandbox's, and watches it. */
   #own(id: string, machine: Machine, share: Disposable | undefined): void {
     this.residents.add(id, { machine, share });
-    machine.vm.console().listen(this.journal.consoleOf(id));
+    const [output, listener] = [machine.vm.console(), this.journal.consoleOf(id)];
+    // What it said as it booted.
+    listener(output.tail());
+    output.listen(listener);
     machine.onDeath((cause) =>
       this.#host.background.retry(`record the loss of sandbox ${id}`, () =>
         this.turns.run(id, () => this.#lose(id, machine, cause)),
@@ -317,9 +331,8 @@ export class Transitions {
     const sandbox = this.#host.store.sandboxes.get(id);
     if (!sandbox || this.residents.find(id) !== machine) return;
     const reason = recordLoss(this.#host.store, this.#publisher, sandbox, cause.message);
-    this.#host.logger.error(`Sandbox ${id} is lost. ${reason}`);
+    this.#host.logger.error({ sandboxId: id }, `Sandbox ${id} is lost. ${reason}`);
     this.residents.remove(id);
     await this.#destroyMachine(id, sandboxNotFound(id, reason));
-    this.journal.forget(id);
   }
 }

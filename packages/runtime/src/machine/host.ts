@@ -3,6 +3,7 @@ import type { Logger } from "pino";
 import type { Background } from "../async/background.ts";
 import type { Capacity } from "../density/capacity.ts";
 import type { BootFiles } from "../host/boot-files.ts";
+import type { OperationMetrics } from "../metrics/operations.ts";
 import type { Network } from "../network/network.ts";
 import type { Compactor } from "../snapshots/compactor.ts";
 import type { Store } from "../store/store.ts";
@@ -19,6 +20,7 @@ export interface Host {
   readonly compactor: Compactor;
   readonly prefetcher: Prefetcher;
   readonly background: Background;
+  readonly operations: OperationMetrics;
   readonly logger: Logger;
   bootFiles(): Promise<BootFiles>;
 }

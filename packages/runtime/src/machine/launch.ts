@@ -7,6 +7,7 @@ import type { Place } from "../density/capacity.ts";
 import { codeOf, damagedLayer, messageOf, RuntimeError, storageFull } from "../errors.ts";
 import { AGENT_PROTOCOL_VERSION } from "../guest/protocol.ts";
 import { newId } from "../ids.ts";
+import { type StageTimer, untimed } from "../metrics/operations.ts";
 import type { NetworkLink } from "../network/link.ts";
 import { Footprint } from "./footprint.ts";
 import type { Host } from "./host.ts";
@@ -25,6 +26,7 @@ export interface LaunchOptions {
   readonly place?: Place;
   /** Runs before the VM exists, and gives further arguments for a kernel that boots. */
   readonly prepare?: (link: NetworkLink, machineId: string) => Promise<readonly string[]>;
+  readonly timed?: StageTimer;
 }
 
 /**
@@ -38,6 +40,7 @@ export async function launch(host: Host, given: Content, options: LaunchOptions 
     throw new RuntimeError("SNAPSHOT_INCOMPATIBLE", message);
   }
   const { store, vmm, prefetcher } = host;
+  const { timed = untimed } = options;
   const { cpuCount, memoryMiB, memory } = given;
   await using undo = new AsyncDisposableStack();
   const footprint = undo.use(new Footprint(host, newId()));
@@ -57,20 +60,25 @@ export async function launch(host: Host, given: Content, options: LaunchOptions 
         bootArguments: (await options.prepare?.(link, footprint.id)) ?? [],
       };
     };
-    const [disk, rack, { networkNamespace, bootArguments }, mapped, statePath] = await allOrFirstFailure([
-      footprint.attach(content.disk, { kind: "disk", upper, size: content.diskMiB * 2 ** 20, trace: true }),
-      attachRack(host, footprint, content),
-      connect(),
-      memory && footprint.attach(memory.layers, { kind: "memory" }),
-      memory && store.transfers.localFile(memory.state),
+    const attach = () =>
+      allOrFirstFailure([
+        footprint.attach(content.disk, { kind: "disk", upper, size: content.diskMiB * 2 ** 20, trace: true }),
+        attachRack(host, footprint, content),
+        memory && footprint.attach(memory.layers, { kind: "memory" }),
+        memory && store.transfers.localFile(memory.state),
+      ]);
+    const [[disk, rack, mapped, statePath], { networkNamespace, bootArguments }] = await allOrFirstFailure([
+      timed("devices", attach),
+      timed("network", connect),
     ]);
     const shape = { directory: footprint.directory, cpuCount, memoryMiB, disk, rack, networkNamespace };
     if (mapped && statePath) {
-      footprint.vm = await vmm.load({ ...shape, memoryPath: mapped.path, statePath });
+      footprint.vm = await timed("vmm", () => vmm.load({ ...shape, memoryPath: mapped.path, statePath }));
       prefetcher.preload(content, mapped);
     } else {
       const extraArguments = [...initArguments(content.defaults), ...bootArguments];
-      footprint.vm = await vmm.boot({ ...shape, ...(await host.bootFiles()), extraArguments });
+      const files = await host.bootFiles();
+      footprint.vm = await timed("vmm", () => vmm.boot({ ...shape, ...files, extraArguments }));
     }
     footprint.place.occupy(footprint.vm.pid);
     const machine = new Machine(host, footprint, footprint.vm, disk, record);

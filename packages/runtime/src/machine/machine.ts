@@ -5,6 +5,7 @@ import { allOrFirstFailure } from "../async/settle.ts";
 import type { Content, WorkspaceMount } from "../content.ts";
 import { damagedLayer, diskIsFull, RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
+import { type StageTimer, untimed } from "../metrics/operations.ts";
 import { isAtLimit, type Merge, withMerge } from "../snapshots/chains.ts";
 import type { MergeTaker } from "../snapshots/compactor.ts";
 import type { MachineRecord } from "../store/machine-records.ts";
@@ -29,6 +30,7 @@ export interface CaptureOptions {
   readonly wholeDisk: boolean;
   /** Leaves the guest halted after a success, for a machine that is about to be destroyed. */
   readonly last?: boolean;
+  readonly timed?: StageTimer;
 }
 
 /** A VM on its stacks. It knows nothing of sandboxes. */
@@ -204,7 +206,8 @@ export class Machine implements MergeTaker, AsyncDisposable {
     this.#link?.close(reason);
   }
 
-  async #capture({ memory, wholeDisk, last }: CaptureOptions, commit: (content: Content) => void): Promise<void> {
+  async #capture(options: CaptureOptions, commit: (content: Content) => void): Promise<void> {
+    const { memory, wholeDisk, last, timed = untimed } = options;
     const { store } = this.#host;
     using lease = store.blobs.lease();
     await using undo = new AsyncDisposableStack();
@@ -215,16 +218,18 @@ export class Machine implements MergeTaker, AsyncDisposable {
     // A paused sandbox's volumes are read from outside, where its memory is of no help.
     if (last && !wholeDisk) await this.#rack.writeVolumesBack();
     if (wholeDisk && !memory) undo.use(await this.#rack.freeze());
-    const frozen = wholeDisk ? await freezeDisk(await this.guest()) : undefined;
+    const frozen = wholeDisk ? await timed("freeze", async () => freezeDisk(await this.guest())) : undefined;
     if (memory) {
       // Thawed first, so that what starts from the capture has nothing to undo.
       await frozen?.[Symbol.asyncDispose]();
       undo.defer(() => this.#runAgain());
-      await this.vm.stop();
+      await timed("stop", () => this.vm.stop());
     } else undo.use(frozen);
 
-    const sealing = this.#disk.seal(this.content.disk).then((disk) => this.#save({ ...this.content, disk }));
-    const saving = memory ? saveMemory(this.#host, this.vm, this.#record, lease.id) : undefined;
+    const sealing = timed("disk", () => this.#disk.seal(this.content.disk)).then((disk) =>
+      this.#save({ ...this.content, disk }),
+    );
+    const saving = memory ? timed("memory", () => saveMemory(this.#host, this.vm, this.#record, lease.id)) : undefined;
     const [, saved] = await allOrFirstFailure([sealing, saving, this.#rack.sealAll()]);
     const trace = saveTrace(
       store.blobs,

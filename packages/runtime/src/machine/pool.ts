@@ -63,6 +63,7 @@ export class WarmPools implements AsyncDisposable {
   readonly #host: Host;
   readonly #options: PoolOptions;
   readonly #pools = new Map<string, Pool>();
+  readonly #takes = { hits: 0, misses: 0 };
   #adjusting: Promise<void> | undefined;
 
   constructor(host: Host, options: PoolOptions) {
@@ -87,9 +88,15 @@ export class WarmPools implements AsyncDisposable {
       pool.burst = { size: pool.recentTakes.length, at: now };
     }
     const [machine] = pool.ready.keys();
-    pool.ready.delete(machine);
+    this.#takes[pool.ready.delete(machine) ? "hits" : "misses"]++;
     this.#host.background.run("fill the warm pools", () => this.adjust());
     return machine;
+  }
+
+  report(): { ready: number; wanted: number; bytes: number; hits: number; misses: number } {
+    const sizes = [...this.#pools.values()].flatMap((pool) => [...pool.ready.values()]);
+    const wanted = [...this.#pools].reduce((sum, [id, pool]) => sum + this.#target(id, pool), 0);
+    return { ...this.#takes, ready: sizes.length, wanted, bytes: sizes.reduce((sum, bytes) => sum + bytes, 0) };
   }
 
   /** Brings every pool to its size, one machine at a time. */

@@ -5,6 +5,7 @@ import { contentSchema } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { settingsSchema } from "../model.ts";
 import { detailsSchema } from "../snapshots/details.ts";
+import { logEntrySchema } from "../store/logs.ts";
 
 export const REPOSITORY_VERSION = 1;
 
@@ -42,6 +43,8 @@ export const pausedDocumentSchema = z.object({
   startedAt: z.number(),
   settings: settingsSchema,
   content: contentSchema(publishedBlobSchema),
+  /** The end of the sandbox's log, which is not worth refusing a pause for. */
+  log: z.array(logEntrySchema).optional().catch(undefined),
 });
 
 export const imageDocumentSchema = z.object({ version, layer: publishedBlobSchema });

@@ -102,6 +102,7 @@ export class Catalog {
     const content = this.importContent(document.content);
     snapshots.insert({ id, kind: "pause", sandboxId, createdAt, durability: "published", offered: true, content });
     sandboxes.insert({ id: sandboxId, startedAt, endsAt, settings, standing: { state: "paused", snapshotId: id } });
+    this.#store.logs.inherit(sandboxId, document.log ?? []);
   }
 
   /** Without a lease, refer to its blobs in the same transaction. */

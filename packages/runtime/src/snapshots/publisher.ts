@@ -33,6 +33,21 @@ export class Publisher {
     return this.#problems.get(id);
   }
 
+  /** What has yet to reach the repository. */
+  backlog(): { count: number; bytes: number; ageMs: number; failing: number } {
+    const { snapshots, blobs } = this.#store;
+    const waiting = snapshots
+      .unpublished()
+      .filter(({ id, durability }) => durability !== "published" && this.#wanted(id));
+    const lacking = [...new Set(waiting.flatMap(({ content }) => blobsOf(content)))].map((id) => blobs.get(id));
+    return {
+      count: waiting.length,
+      bytes: lacking.reduce((sum, { stored, localBytes }) => sum + (stored ? 0 : (localBytes ?? 0)), 0),
+      ageMs: waiting.reduce((age, { createdAt }) => Math.max(age, Date.now() - createdAt), 0),
+      failing: waiting.filter(({ id }) => this.#problems.has(id)).length,
+    };
+  }
+
   enqueue(id: string): void {
     this.#background.retry(
       `publish snapshot ${id}`,
@@ -139,7 +154,13 @@ export class Publisher {
       await repository.objects.put(keys.claim(pause.id), Buffer.from(repository.serverId));
       await repository.objects.put(
         documentKey(pause),
-        encodeDocument({ createdAt: pause.createdAt, startedAt, settings, content }),
+        encodeDocument({
+          createdAt: pause.createdAt,
+          startedAt,
+          settings,
+          content,
+          log: this.#store.logs.tail(sandbox.id),
+        }),
       );
     }
     await this.#store.removals.turns.run(pause.id, async () => {

@@ -1,4 +1,5 @@
-import { resolve } from "node:path";
+import { join, resolve } from "node:path";
+import { type Logger, pino } from "pino";
 import { Ownership } from "../cluster/ownership.ts";
 import type { DataDirectory } from "../host/data-directory.ts";
 import { newId } from "../ids.ts";
@@ -7,6 +8,7 @@ import { BlobSweeper } from "./blob-sweeper.ts";
 import { Blobs } from "./blobs.ts";
 import { Checkouts } from "./checkouts.ts";
 import { Database } from "./database.ts";
+import { SandboxLogs } from "./logs.ts";
 import { MachineRecords } from "./machine-records.ts";
 import { Removals } from "./removals.ts";
 import { SandboxRecords } from "./sandbox-records.ts";
@@ -26,6 +28,7 @@ export interface Store {
   readonly sweeper: BlobSweeper;
   readonly snapshots: Snapshots;
   readonly sandboxes: SandboxRecords;
+  readonly logs: SandboxLogs;
   readonly machines: MachineRecords;
   readonly checkouts: Checkouts;
   readonly ownership: Ownership;
@@ -36,7 +39,10 @@ export async function openStore(
   directory: DataDirectory,
   address: string | undefined,
   cleanup: AsyncDisposableStack,
-  { clustered = false } = {},
+  {
+    clustered = false,
+    logger = pino({ enabled: false }),
+  }: { readonly clustered?: boolean; readonly logger?: Logger } = {},
 ): Promise<Store> {
   const database = cleanup.use(new Database(directory.records));
   const named = address === undefined || address.includes("://") ? address : resolve(address);
@@ -66,6 +72,7 @@ export async function openStore(
     transfers: new Transfers({ ...parts, scratch: directory.scratch }),
     sweeper: new BlobSweeper(parts),
     ownership: new Ownership({ database, ...records }, clustered),
+    logs: cleanup.use(new SandboxLogs(join(directory.root, "logs.sqlite"), logger)),
     machines: new MachineRecords(database, blobs),
     checkouts: new Checkouts(database, blobs),
   };

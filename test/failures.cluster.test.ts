@@ -18,7 +18,11 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
   let other: TestGateway;
 
   beforeAll(async () => {
-    cluster = await TestCluster.start({ nodes: 3, isolated: true, nodeArgs: ["--node-timeout", `${(4 * LEASE_MS) / 1000}`] });
+    cluster = await TestCluster.start({
+      nodes: 3,
+      isolated: true,
+      nodeArgs: ["--node-timeout", `${(4 * LEASE_MS) / 1000}`],
+    });
     [one, other] = await Promise.all([
       cluster.addGateway(),
       cluster.addScheduler().then(({ url }) => cluster.addGateway(["--scheduler", url])),
@@ -35,7 +39,9 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
   const ownerOf = async (sandbox: Sandbox) => (await describeOf(sandbox)).nodeID;
   const through = ({ sdk }: Pick<TestGateway, "sdk">, { sandboxId }: Sandbox) => Sandbox.connect(sandboxId, sdk);
   const statuses = async () =>
-    Object.fromEntries((await (await one.request("GET", "/varve/nodes")).json()).map(({ name, status }) => [name, status]));
+    Object.fromEntries(
+      (await (await one.request("GET", "/varve/nodes")).json()).map(({ name, status }) => [name, status]),
+    );
   /** Made on that node, and reached through a gateway. */
   const createOn = async ({ server }: TestNode, options = {}) =>
     through(one, await Sandbox.create({ ...server.sdk, timeoutMs: 900_000, ...options }));
@@ -79,7 +85,9 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     const pages = Sandbox.list({ ...other.sdk, limit: 3 });
     const [first, second] = [await pages.nextItems(), await pages.nextItems()];
     expect([first.length, pages.hasNext]).toEqual([3, false]);
-    expect([...first, ...second].map(({ sandboxId }) => sandboxId).sort()).toEqual(made.map(({ sandboxId }) => sandboxId).sort());
+    expect([...first, ...second].map(({ sandboxId }) => sandboxId).sort()).toEqual(
+      made.map(({ sandboxId }) => sandboxId).sort(),
+    );
   });
 
   test("a key and its team's quota hold on every node, even when all are asked at once", async () => {
@@ -89,7 +97,8 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     const outcomes = await Promise.allSettled([...cluster.nodes, ...cluster.nodes].map(create));
     const made = outcomes.flatMap((outcome) => (outcome.status === "fulfilled" ? [outcome.value] : []));
     expect(made).toHaveLength(2);
-    for (const outcome of outcomes) if (outcome.status === "rejected") expect(outcome.reason.message).toMatch(/may have 2/);
+    for (const outcome of outcomes)
+      if (outcome.status === "rejected") expect(outcome.reason.message).toMatch(/may have 2/);
     const owner = await ownerOf(made[0]);
     await made[0].kill();
     await create(cluster.nodes.find(({ id }) => id !== owner) as TestNode);
@@ -108,26 +117,33 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
   test("a large fork spreads, and each child has its parent's memory", async () => {
     const parent = await createOn(cluster.nodes[0]);
     await startKeeper(parent);
-    const kept = await askKeeper(parent);
+    await askKeeper(parent, "put a 7");
     const children = await forkOf(parent, 9);
     const owners = await Promise.all(children.map(ownerOf));
     expect(new Set(owners).size).toBeGreaterThan(1);
-    for (const owner of new Set(owners)) expect(await askKeeper(children[owners.indexOf(owner)])).toBe(kept);
+    for (const owner of new Set(owners)) expect(await askKeeper(children[owners.indexOf(owner)])).toBe("a=7");
   });
 
   test("a drain moves sandboxes with their tokens, processes, deadlines and volumes", async () => {
     const [node] = cluster.nodes;
     const volume = await Volume.create("moves", one.sdk);
-    const [running, paused] = await Promise.all([createOn(node, { volumeMounts: { "/data": volume } }), createOn(node)]);
-    await Promise.all([startKeeper(running), sh(running, "echo before >/data/log"), paused.files.write("mark", "paused")]);
-    const [kept, { endAt }] = await Promise.all([askKeeper(running), describeOf(running), paused.pause()]);
+    const [running, paused] = await Promise.all([
+      createOn(node, { volumeMounts: { "/data": volume } }),
+      createOn(node),
+    ]);
+    await Promise.all([
+      startKeeper(running),
+      sh(running, "echo before >/data/log"),
+      paused.files.write("mark", "paused"),
+    ]);
+    const [{ endAt }] = await Promise.all([describeOf(running), askKeeper(running, "put a 7"), paused.pause()]);
 
     expect(await other.cli("node", "drain", node.name)).toMatchObject({ status: 0 });
     expect(vmsOf(node.server.directory)).toEqual([]);
     const [moved, stillPaused] = await Promise.all([describeOf(running), describeOf(paused)]);
     expect([moved.state, moved.endAt, stillPaused.state]).toEqual(["running", endAt, "paused"]);
     expect([moved.nodeID, stillPaused.nodeID]).not.toContain(node.id);
-    expect(await askKeeper(running)).toBe(kept);
+    expect(await askKeeper(running)).toBe("a=7");
     expect(await sh(running, "echo after >>/data/log; cat /data/log")).toBe("before\nafter");
     expect(await (await through(other, paused)).files.read("mark")).toBe("paused");
     expect((await node.server.request("POST", "/sandboxes", { templateID: "base" })).status).toBe(503);
@@ -172,8 +188,8 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
       createOn(cut, RESTORED),
       createOn(cut, { volumeMounts: { "/data": volume } }),
     ]);
-    const [kept] = await Promise.all([
-      startKeeper(restored).then(() => askKeeper(restored)),
+    await Promise.all([
+      startKeeper(restored).then(() => askKeeper(restored, "put a 7")),
       ...[paused, resumed, restored].map((sandbox) => sandbox.files.write("mark", "safe")),
       sh(writer, "echo safe >/data/log"),
     ]);
@@ -198,7 +214,7 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     await eventually(async () => expect(await ownerOf(restored)).toMatch(new RegExp(`^(?!${cut.id})`)));
     const takenAt = performance.now();
     expect(await restored.files.read("mark")).toBe("safe");
-    expect(await askKeeper(restored)).toBe(kept);
+    expect(await askKeeper(restored)).toBe("a=7");
     expect(await reasonOfLoss(bare)).toMatch(`Its node, ${dead.name}, was lost.`);
     const name = `lost-${resumed.sandboxId}`;
     expect(await reasonOfLoss(resumed)).toMatch(name);
@@ -256,7 +272,9 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     const sandbox = await createOn(cluster.nodes[0]);
     await cluster.etcd.stop({ wipe: true });
     await cluster.etcd.launch();
-    await eventually(async () => expect(await cluster.etcd.etcdctl("get", `/varve/sandboxes/${sandbox.sandboxId}`)).toMatch("running"));
+    await eventually(async () =>
+      expect(await cluster.etcd.etcdctl("get", `/varve/sandboxes/${sandbox.sandboxId}`)).toMatch("running"),
+    );
     await eventually(() => pauseSafely(sandbox));
     expect(await sh(await eventually(() => through(other, sandbox)), "hostname")).toBe(sandbox.sandboxId);
   });

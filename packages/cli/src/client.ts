@@ -69,6 +69,11 @@ function mendFor(code: string, { protocol }: URL): string {
   return "Start 'varve serve', or name another server with 'varve auth' or VARVE_URL.";
 }
 
+function warnOfMissing(nodes: readonly string[] = []): void {
+  if (nodes.length > 0)
+    console.error(`varve: this lacks nodes that did not answer: ${nodes.join(", ")}. See 'varve node ls'.`);
+}
+
 function onlyMatch(prefix: string, ids: readonly string[]): string | undefined {
   const matches = [...new Set(ids)].filter((id) => prefix !== "" && id.startsWith(prefix));
   if (matches.length <= 1) return matches[0];
@@ -96,20 +101,28 @@ export class Client {
   /** Gathers every page. */
   async list<Item>(path: string, query: Record<string, string | undefined> = {}): Promise<Item[]> {
     const items: Item[] = [];
+    const missing = new Set<string>();
     let nextToken: string | undefined;
     do {
       const given = Object.entries({ ...query, nextToken }).filter((pair): pair is [string, string] =>
         Boolean(pair[1]),
       );
       const response = await this.#send("GET", `${path}?${new URLSearchParams(given)}`);
+      for (const node of response.headers["x-varve-missing-nodes"]?.toString().split(",") ?? []) missing.add(node);
       items.push(...(await this.#read<Item[]>(response)));
       nextToken = response.headers["x-next-token"]?.toString();
     } while (nextToken);
+    warnOfMissing([...missing]);
     return items;
   }
 
   async job<Result>(path: string, body: object, { onProgress, onItem }: JobListeners = {}): Promise<Result> {
-    type Line = { progress?: { label: string }; item?: unknown; result?: Result; error?: { message: string } };
+    type Line = {
+      progress?: { label: string };
+      item?: unknown;
+      result?: Result & { missingNodes?: string[] };
+      error?: { message: string };
+    };
     const response = await this.#send("POST", path, body);
     const lines = createInterface({ input: response });
     response.once("error", () => lines.close());
@@ -117,6 +130,7 @@ export class Client {
     for await (const line of lines) {
       const { progress, item, result, error } = this.#parse(line, response) as Line;
       if (error) throw new CliError(error.message);
+      warnOfMissing(result?.missingNodes);
       if (result !== undefined) return result;
       if (progress) onProgress?.(progress);
       if (item) onItem?.(item);

@@ -101,7 +101,7 @@ export class Exchange implements Message {
       if (stream) return void [stream.destroy(), client.destroy()];
       client.writeHead(this.status, headers);
       // Most answers arrive whole, and then leave in one write.
-      if (reply.complete) return void [client.end(reply.read() ?? undefined), reply.resume()];
+      if (reply.complete) return void [client.end(reply.read(reply.readableLength) ?? undefined), reply.resume()];
       if (reply.readableLength === 0) client.flushHeaders();
     }
     if (reply.destroyed) return void client.destroy();

@@ -50,6 +50,11 @@ export class Fleet implements AsyncDisposable {
     return [...this.#members.values()];
   }
 
+  /** Whether the latest listing succeeded. If not, the scheduler may take long to fail again. */
+  get isListed(): boolean {
+    return this.#problem === undefined;
+  }
+
   get(id: string): Upstream | undefined {
     return this.#members.get(id)?.upstream;
   }
@@ -133,7 +138,7 @@ export class Fleet implements AsyncDisposable {
 
   /** As `refresh`, but it does not wait for a scheduler that is known to be down. */
   async refreshIfQuick(): Promise<void> {
-    if (this.#problem === undefined) await this.refresh();
+    if (this.isListed) await this.refresh();
   }
 
   async [Symbol.asyncDispose](): Promise<void> {

@@ -34,6 +34,7 @@ const DEFAULT_SILENCE_MS = 15_000;
 const KEPT_BYTES = { usual: 1 << 20, plan: 8 << 20 };
 /** A body of up to this size goes to its node in one write with the headers. */
 const GATHERED_BYTES_MAX = 64 << 10;
+const TCP_KEEPALIVE_MS = 60_000;
 const FINISH_POLL_MS = 50;
 const SHOWN_PATH_CHARACTERS_MAX = 200;
 
@@ -142,6 +143,8 @@ export class Gateway implements AsyncDisposable {
   /** These requests carry the sandbox's own tokens, and never the cluster's. */
   async #serveSandbox(exchange: Exchange): Promise<void> {
     const { request, method, url } = exchange;
+    // A stream may be silent for a day, so only TCP can tell that its client has vanished.
+    request.socket.setKeepAlive(true, TCP_KEEPALIVE_MS);
     const route = sandboxRouteOf(request);
     let id = route?.sandboxId;
     if (route && id === undefined && method !== "OPTIONS" && splitUrl(url).query.has("signature")) {

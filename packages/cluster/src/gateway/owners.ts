@@ -1,6 +1,7 @@
 // Which node has a sandbox.
 import { hash } from "node:crypto";
 import { HttpError } from "@varve/e2b-api/cluster";
+import { codeOf } from "@varve/runtime";
 import { LRUCache } from "lru-cache";
 import type { Binding } from "../records.ts";
 import type { Scheduler } from "../scheduler/scheduler.ts";
@@ -77,13 +78,16 @@ export class Owners {
 
   async #lookUp(id: string, purpose: Purpose, failed: ReadonlySet<string>, known?: Upstream): Promise<Upstream> {
     const fleet = this.#fleet;
+    // Nodes know the owner too.
+    const byNodes = (): Promise<Upstream> | Upstream => (known && !failed.has(known.id) ? known : fleet.any(failed));
+    if (!fleet.isListed || !SANDBOX_ID.test(id)) return byNodes();
     let binding: Binding | undefined;
     try {
-      binding = SANDBOX_ID.test(id) ? await this.#scheduler.lookUp(id) : undefined;
+      binding = await this.#scheduler.lookUp(id);
     } catch {
-      // Nodes know the owner too.
-      return known && !failed.has(known.id) ? known : fleet.any(failed);
+      return byNodes();
     }
+    if (binding) this.#routes.set(id, binding.node);
     // The look-up may lag, and nodes have the words for a sandbox that is gone.
     if (!binding || binding.state === "lost") return fleet.any(failed);
     const isFree = binding.state === "paused" && binding.pause !== undefined;
@@ -105,9 +109,10 @@ export class Owners {
       : fleet.callAny("needs", { sandbox })
     ).catch(() => needsOfBoot());
     return await this.#placement.place(needs, failed).catch((error) => {
-      // It may run by now, or be resumed from its disk alone. Its owner knows.
+      // It may run by now, or be resumed from its disk alone. A node can tell.
       if (owner) return owner;
-      throw error;
+      if (codeOf(error) !== "SNAPSHOT_INCOMPATIBLE") throw error;
+      return this.#placement.place(needsOfBoot(needs.memoryMiB), failed);
     });
   }
 }

@@ -216,15 +216,21 @@ test("a collection counts the repository once in a dry run, and names the nodes 
   expect(await answer.json()).toEqual({ result: { ...result, localBytes: 8, missingNodes: ["c"] } });
 });
 
-test("a named snapshot is answered only once it is published and the other nodes have read it", async () => {
+test.for([
+  [`POST /sandboxes/${ID}/snapshots`, { snapshotID: "s", names: ["n"] }, ["publish", "refresh", "refresh"]],
+  [`POST /sandboxes/${ID}/snapshots`, { snapshotID: "s", names: [] }, ["publish"]],
+  ["POST /varve/pull", { result: { snapshotID: "s" } }, ["publish", "refresh", "refresh"]],
+  ["GET /templates/t/builds/b/status", { buildID: "b", status: "ready" }, ["publish", "refresh", "refresh"]],
+  ["GET /templates/t/builds/b/status", { buildID: "b", status: "building" }, []],
+] as const)("%s is answered with %j only after %j", async ([route, body, expected]) => {
   await using rig = await startRig();
-  bind(rig, "a");
   const events: string[] = [];
-  rig.nodes[0].handle = (_request, response) => json(response, 201, { snapshotID: "s", names: ["n"] });
-  for (const node of rig.nodes)
-    for (const call of ["publish", "refresh"]) node.answers[call] = () => void events.push(`${call} ${node.id}`);
-  expect((await rig.send(`POST /sandboxes/${ID}/snapshots`)).status).toBe(201);
-  expect([events[0], ...events.slice(1).sort()]).toEqual(["publish a", "refresh b", "refresh c"]);
+  for (const node of rig.nodes) {
+    node.handle = (_request, response) => json(response, 200, body);
+    for (const call of ["publish", "refresh"]) node.answers[call] = () => void events.push(call);
+  }
+  expect(await (await rig.send(route)).json()).toEqual(body);
+  expect(events).toEqual(expected);
 });
 
 test("a node's certificate is checked against its own address, whatever host the client names", async () => {

@@ -2,7 +2,7 @@ import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { readFile } from "node:fs/promises";
 import { join } from "node:path";
-import { Sandbox, Template, Volume } from "e2b";
+import { Sandbox, Volume } from "e2b";
 import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
 import { TestCluster, type TestGateway, type TestNode } from "../../../../test/support/cluster.ts";
 import { whyNoEtcd } from "../../../../test/support/etcd.ts";
@@ -121,7 +121,7 @@ describe.skipIf(whyNot)(whyNot ?? "two gateways before two nodes", () => {
     expect(result.missingNodes).toBeUndefined();
   });
 
-  test("every node sees at once a moved name, a build, a key, a quota and a deletion", async () => {
+  test("every node sees at once a moved name, a key, a quota and a deletion", async () => {
     const onEach = (path: string): Promise<Json[]> =>
       Promise.all(cluster.nodes.map(({ server }) => json(server.request("GET", path))));
     const sandbox = await Sandbox.create(one.sdk);
@@ -132,9 +132,6 @@ describe.skipIf(whyNot)(whyNot ?? "two gateways before two nodes", () => {
     }
     expect((await two.request("DELETE", "/templates/kept")).status).toBe(204);
     expect(await onEach("/snapshots/kept")).toMatchObject([{ code: 404 }, { code: 404 }]);
-
-    await Template.build(Template().fromTemplate("base").setEnvs({ A: "b" }), "built", one.sdk);
-    expect(await onEach("/snapshots/built")).toMatchObject([{ names: ["built"] }, { names: ["built"] }]);
 
     const { id, key } = await json(one.request("POST", "/varve/keys", { team: "red" }));
     await one.request("PATCH", "/varve/teams/red/quota", { sandboxes: 0 });

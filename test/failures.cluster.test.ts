@@ -25,7 +25,9 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     });
     [one, other] = await Promise.all([
       cluster.addGateway(),
-      cluster.addScheduler().then(({ url }) => cluster.addGateway(["--scheduler", url])),
+      cluster
+        .addScheduler(["--etcd", cluster.etcdUrl, "--strategy", "round-robin"])
+        .then(({ url }) => cluster.addGateway(["--scheduler", url])),
     ]);
   });
   afterEach(async ({ task }) => {
@@ -79,9 +81,9 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
   }
 
   test("sandboxes spread over the nodes, and any gateway reaches, lists and pages them", async () => {
-    const made = await Promise.all([0, 1, 2, 3].map(() => Sandbox.create(one.sdk)));
-    expect(new Set(await Promise.all(made.map(ownerOf))).size).toBeGreaterThan(1);
-    for (const sandbox of made) expect(await sh(await through(other, sandbox), "hostname")).toBe(sandbox.sandboxId);
+    const made = await Promise.all([0, 1, 2, 3].map(() => Sandbox.create(other.sdk)));
+    expect(new Set(await Promise.all(made.map(ownerOf))).size).toBe(3);
+    for (const sandbox of made) expect(await sh(await through(one, sandbox), "hostname")).toBe(sandbox.sandboxId);
     const pages = Sandbox.list({ ...other.sdk, limit: 3 });
     const [first, second] = [await pages.nextItems(), await pages.nextItems()];
     expect([first.length, pages.hasNext]).toEqual([3, false]);

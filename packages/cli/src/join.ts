@@ -56,7 +56,7 @@ interface Server {
 }
 
 /** Checks the settings at once, and gives what makes a node of the server. Without `--etcd` it gives nothing. */
-export function planNode(flags: NodeFlags, port: number): ((server: Server) => Promise<ClusterNode>) | undefined {
+export async function planNode(flags: NodeFlags, port: number): Promise<((server: Server) => ClusterNode) | undefined> {
   const etcd = etcdOf(flags);
   if (!etcd) return undefined;
   const { host, advertiseUrl, nodeName: name, nodeLabel: labels, nodeTimeout } = flags;
@@ -65,7 +65,9 @@ export function planNode(flags: NodeFlags, port: number): ((server: Server) => P
   }
   const url = advertiseUrl ?? `${flags.tlsCert ? "https" : "http"}://${isIPv6(host) ? `[${host}]` : host}:${port}`;
   const settings = { etcd, access: accessOf(flags), url, name, labels, timeoutMs: nodeTimeout && 1000 * nodeTimeout };
-  return async (server) => new (await import("@varve/cluster")).ClusterNode({ ...settings, ...server });
+  // Before the runtime opens: just after a look at a socket, Node fails to resolve a package that is a link.
+  const { ClusterNode } = await import("@varve/cluster");
+  return (server) => new ClusterNode({ ...settings, ...server });
 }
 
 /** Outside its cluster, a node would serve sandboxes that others may have taken. */

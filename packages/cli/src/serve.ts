@@ -45,7 +45,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
   for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => signalled.resolve(false));
 
   await using server = await ApiServer.listen(flags.host, flags.port, tlsFilesOf(flags));
-  const makeNode = planNode(flags, server.port);
+  const makeNode = await planNode(flags, server.port);
   await using runtime = await Runtime.open({
     dataDirectory: flags.dataDir,
     repository: flags.repository,
@@ -75,7 +75,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
   logger.info(`Guests run in ${runtime.vmmSummary}`);
   logger.info(runtime.networkSummary);
   const apiKey = givenKey ?? storedKey(flags.dataDir) ?? generateKey(flags.dataDir);
-  await using node = await makeNode?.({ runtime, apiKey, logger, registry, disconnect: () => server.disconnect() });
+  await using node = makeNode?.({ runtime, apiKey, logger, registry, disconnect: () => server.disconnect() });
   if (!node) checkNotAMember(runtime);
   const prepare = async (): Promise<true> => {
     await node?.join();

@@ -1,14 +1,23 @@
 import { randomBytes } from "node:crypto";
 import { readFileSync, renameSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { textOfFile } from "./cluster-options.ts";
 import { CliError } from "./errors.ts";
 
 export const keyFileOf = (dataDirectory: string): string => join(dataDirectory, "api-key");
 
-export function keyFromEnvironment(): string | undefined {
-  const key = process.env.VARVE_API_KEY?.trim();
+function checked(text: string | undefined, origin: string): string | undefined {
+  const key = text?.trim();
   if (!key || /^[\x21-\x7e]+$/.test(key)) return key || undefined;
-  throw new CliError("VARVE_API_KEY may hold only printable ASCII, with no spaces.");
+  throw new CliError(`${origin} may hold only printable ASCII, with no spaces.`);
+}
+
+export const keyFromEnvironment = (): string | undefined => checked(process.env.VARVE_API_KEY, "VARVE_API_KEY");
+
+export function keyFromFile(path: string): string {
+  const key = checked(textOfFile("--api-key-file", path), path);
+  if (key) return key;
+  throw new CliError(`${path} is empty. Write a key into it, or leave --api-key-file out.`);
 }
 
 export function storedKey(dataDirectory: string): string | undefined {

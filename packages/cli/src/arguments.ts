@@ -3,7 +3,7 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 
 /** Reads `512`, `20GiB`, `20 gb` or `1.5G` as bytes. Every unit is binary, as it is for Docker and QEMU. */
 export function parseSize(text: string): number {
-  const match = /^\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*$/i.exec(text);
+  const match = /^(\d+(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(?:i|ilo|ega|iga|era|ibi|ebi)?)?(?:b|bytes?)?$/i.exec(text.trim());
   const bytes = match ? Math.round(Number(match[1]) * 1024 ** " kmgt".indexOf(match[2]?.toLowerCase() ?? " ")) : NaN;
   if (!Number.isSafeInteger(bytes)) throw new InvalidArgumentError("Give a size such as 4096, 512MiB or 20GiB.");
   return bytes;
@@ -19,10 +19,16 @@ export function integerBetween(min: number, max: number): (text: string) => numb
 
 const UNIT_SECONDS: Record<string, number> = { s: 1, m: 60, h: 3600, d: 86_400, w: 604_800 };
 
-/** Reads `300`, `90s`, `5m`, `5 min`, `1.5h` or `30 days` as seconds. */
+const DURATION_PART =
+  /(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w(?:eeks?)?)\s*/giy;
+
+/** Reads `300`, `90s`, `5m`, `5 min`, `1.5h`, `1h30m` or `30 days` as seconds. */
 export function parseDuration(text: string): number {
-  const match = /^\s*(\d+(?:\.\d+)?)\s*(|s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)\s*$/i.exec(text);
-  const seconds = match ? Math.round(Number(match[1]) * UNIT_SECONDS[match[2][0]?.toLowerCase() ?? "s"]) : NaN;
+  const whole = text.trim().replace(/^[\d.]+$/, "$&s");
+  const parts = [...whole.matchAll(DURATION_PART)];
+  const isRead = parts.length > 0 && parts.map(([part]) => part).join("") === whole;
+  const sum = parts.reduce((sum, [, count, unit]) => sum + Number(count) * UNIT_SECONDS[unit[0].toLowerCase()], 0);
+  const seconds = isRead ? Math.round(sum) : NaN;
   if (!(seconds < 2 ** 31)) throw new InvalidArgumentError("Give seconds, or a duration such as 90s, 5m, 2h or 30d.");
   return seconds;
 }
@@ -38,6 +44,9 @@ export function collectPair(text: string, earlier: Record<string, string> = {}):
   if (split < 1) throw new InvalidArgumentError("Give KEY=VALUE.");
   return { ...earlier, [text.slice(0, split)]: text.slice(split + 1) };
 }
+
+/** Gathers a repeated flag, whose values may hold commas. */
+export const collectEach = (text: string, earlier: string[] = []): string[] => [...earlier, text];
 
 /** Gathers a flag that is repeated, or holds a list with commas. */
 export function collectList(text: string, earlier: string[] = []): string[] {

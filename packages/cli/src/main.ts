@@ -17,6 +17,7 @@ import { addSnapshotCommands } from "./commands/snapshot.ts";
 import { addStorageCommands } from "./commands/storage.ts";
 import { addTopCommand } from "./commands/top.ts";
 import { addVolumeCommands } from "./commands/volume.ts";
+import { configure } from "./config/configure.ts";
 
 /** Expected failures carry a code and say what to do. Anything else is a bug, and its stack is worth showing. */
 function describe(error: unknown): string {
@@ -54,6 +55,7 @@ addStorageCommands(program);
 addImageCommands(program.commandsGroup("With no server:"));
 addLayerCommands(program);
 addDiskCommands(program);
+configure(program);
 
 try {
   await program.parseAsync();

@@ -1,7 +1,7 @@
 import { resolve } from "node:path";
 import { ApiServer, httpExtension } from "@varve/e2b-api";
 import { type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
-import { generateKey, keyFileOf, keyFromEnvironment, storedKey } from "./api-key.ts";
+import { generateKey, keyFileOf, keyFromEnvironment, keyFromFile, storedKey } from "./api-key.ts";
 import { type ExpiryFlags, expiryOf } from "./commands/storage.ts";
 import { checkNotAMember, type NodeFlags, planNode } from "./join.ts";
 import { type ListenFlags, printVariables, shellQuoted, tlsFilesOf } from "./listener.ts";
@@ -10,6 +10,7 @@ import { Observer } from "./observer.ts";
 
 export interface ServeFlags extends ObserveFlags, ExpiryFlags, ListenFlags, NodeFlags {
   readonly dataDir: string;
+  readonly apiKeyFile?: string;
   readonly extensionUrl?: string;
   readonly repository?: string;
   readonly cacheSize?: number;
@@ -30,16 +31,16 @@ export interface ServeFlags extends ObserveFlags, ExpiryFlags, ListenFlags, Node
 }
 
 /** Only a terminal sees the key itself. Anything else may be a log. */
-function keyExpression(key: string, dataDirectory: string): string {
-  if (keyFromEnvironment()) return '"$VARVE_API_KEY"';
-  return process.stdout.isTTY ? shellQuoted(key) : `"$(cat ${shellQuoted(keyFileOf(resolve(dataDirectory)))})"`;
+function keyExpression(key: string, { apiKeyFile, dataDir }: ServeFlags): string {
+  if (!apiKeyFile && keyFromEnvironment()) return '"$VARVE_API_KEY"';
+  return process.stdout.isTTY ? shellQuoted(key) : `"$(cat ${shellQuoted(resolve(apiKeyFile ?? keyFileOf(dataDir)))})"`;
 }
 
 /** Runs until SIGTERM or SIGINT, which leave the sandboxes running for the next start. */
 export async function serve(flags: ServeFlags): Promise<void> {
   using observer = await Observer.start("server", flags);
   const { logger, registry } = observer;
-  const givenKey = keyFromEnvironment();
+  const givenKey = flags.apiKeyFile ? keyFromFile(flags.apiKeyFile) : keyFromEnvironment();
   const signalled = Promise.withResolvers<false>();
   // A second signal ends the process at once, which is as safe as any crash.
   for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => signalled.resolve(false));
@@ -95,7 +96,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
     });
     await node?.accept();
     observer.readyWhen(() => node?.mayAnswer ?? true);
-    printVariables("Varve is ready.", flags, server.port, keyExpression(apiKey, flags.dataDir));
+    printVariables("Varve is ready.", flags, server.port, keyExpression(apiKey, flags));
     await signalled.promise;
     observer.readyWhen(() => false);
   }

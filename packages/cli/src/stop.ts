@@ -1,5 +1,5 @@
 import { setTimeout } from "node:timers/promises";
-import { Runtime } from "@varve/runtime";
+import { Runtime, type VmmChoice } from "@varve/runtime";
 import { createLogger } from "./logger.ts";
 
 const POLL_MS = 50;
@@ -23,12 +23,23 @@ async function endServer(dataDirectory: string): Promise<void> {
   }
 }
 
+export interface StopFlags {
+  readonly dataDir: string;
+  readonly vmm: VmmChoice;
+  readonly wait?: boolean;
+}
+
 /** Ends the server, takes its place for long enough to pause its sandboxes, and leaves nothing running. */
-export async function stop(flags: { readonly dataDir: string; readonly wait?: boolean }): Promise<void> {
+export async function stop(flags: StopFlags): Promise<void> {
   await endServer(flags.dataDir);
   let paused: number;
   {
-    await using runtime = await Runtime.open({ dataDirectory: flags.dataDir, poolSize: 0, logger: createLogger() });
+    await using runtime = await Runtime.open({
+      dataDirectory: flags.dataDir,
+      vmm: flags.vmm,
+      poolSize: 0,
+      logger: createLogger(),
+    });
     paused = await runtime.pauseAll();
     if (flags.wait) await runtime.publishAll();
   }

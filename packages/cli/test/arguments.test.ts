@@ -8,9 +8,11 @@ test("sizes and durations are taken as people type them", () => {
   expect(["300", "90s", "5m", "5 min", "1.5H", "30 days"].map(parseDuration)).toEqual([
     300, 90, 300, 300, 5400, 2_592_000,
   ]);
+  expect(["1h30m", "2 hrs 5 min", " 1w "].map(parseDuration)).toEqual([5400, 7500, 604_800]);
+  expect([".5 GB", "2 gigabytes", "512 bytes"].map(parseSize)).toEqual([2 ** 29, 2 ** 31, 512]);
 });
 
-test.each(["", "-1", "5ms", "1 month", "1e3", "9".repeat(30)])("%j is neither", (text) => {
+test.each(["", "-1", "5ms", "1 month", "1e3", "1h30", "1.2.3", "1,5 GB", "9".repeat(30)])("%j is neither", (text) => {
   expect(() => parseDuration(text)).toThrow(/such as/);
   expect(() => parseSize(text)).toThrow(/such as/);
 });

@@ -1,32 +1,28 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { dataDirectoryOption, integerBetween, parseDuration, parseSize } from "../arguments.ts";
+import { collectEach, dataDirectoryOption, integerBetween, parseDuration, parseSize } from "../arguments.ts";
+import { withLibraryOptions } from "../config/libraries.ts";
 import { withNodeOptions } from "../join.ts";
 import { withListenOptions } from "../listener.ts";
 import { withObserveOptions } from "../observe-options.ts";
 import type { ServeFlags } from "../serve.ts";
+import type { StopFlags } from "../stop.ts";
 import { withExpiryOptions } from "./storage.ts";
-
-const repeated = (text: string, earlier: string[] = []): string[] => [...earlier, text];
 
 function parseFactor(text: string): number {
   if (/^\d{1,4}(\.\d+)?$/.test(text) && Number(text) > 0) return Number(text);
   throw new InvalidArgumentError("Give a number above 0 and below 10000, such as 4 or 1.5.");
 }
 
+const vmmOption = (): Option =>
+  new Option("--vmm <vmm>", "what runs the guests").choices(["auto", "firecracker", "qemu"]).default("auto");
+
 export function addServerCommands(program: Command): void {
   const serve = withListenOptions(
     program.command("serve").description("run the server").addOption(dataDirectoryOption()),
   )
-    .addOption(
-      new Option("--extension-url <url>", "a service to call at each start and stop of a sandbox").env(
-        "VARVE_EXTENSION_URL",
-      ),
-    )
-    .addOption(
-      new Option("--repository <location>", "a directory or s3://BUCKET[/PREFIX], remembered for later starts").env(
-        "VARVE_REPOSITORY",
-      ),
-    )
+    .option("--api-key-file <file>", "holds the admin key, unless VARVE_API_KEY does (default: a generated key)")
+    .option("--extension-url <url>", "a service to call at each start and stop of a sandbox")
+    .option("--repository <location>", "a directory or s3://BUCKET[/PREFIX], remembered for later starts")
     .option("--cache-size <size>", "the limit of the cache for remote layers (default: 20GiB)", parseSize)
     .option(
       "--pool-size <count>",
@@ -38,15 +34,10 @@ export function addServerCommands(program: Command): void {
     .option(
       "--workspace <[team/]name=location>",
       "a directory or s3://BUCKET[/PREFIX] that sandboxes may share (repeatable)",
-      repeated,
+      collectEach,
     )
-    .option("--allow-boot-arg <prefix>", "let cold starts add kernel arguments that begin so (repeatable)", repeated)
-    .addOption(
-      new Option("--vmm <vmm>", "what runs the guests")
-        .choices(["auto", "firecracker", "qemu"])
-        .default("auto")
-        .env("VARVE_VMM"),
-    )
+    .option("--allow-boot-arg <prefix>", "let cold starts add kernel arguments that begin so (repeatable)", collectEach)
+    .addOption(vmmOption())
     .option("--memory-limit <size>", "what all VMs together may take (default: the host's memory)", parseSize)
     .option(
       "--overcommit <factor>",
@@ -54,24 +45,19 @@ export function addServerCommands(program: Command): void {
       parseFactor,
     )
     .option("--admission-wait <duration>", "how long a start waits for room (default: 45s)", parseDuration)
-    .addOption(
-      new Option("--network <mode>", "whether guests have one")
-        .choices(["nat", "none"])
-        .default("nat")
-        .env("VARVE_NETWORK"),
-    )
+    .addOption(new Option("--network <mode>", "whether guests have one").choices(["nat", "none"]).default("nat"))
     .option("--network-range <cidr>", "where sandboxes' addresses come from (default: 10.213.0.0/16)")
-    .option("--network-allow <cidr[:port]>", "a private range that guests may reach (repeatable)", repeated)
-    .option("--network-deny <cidr>", "a further range that no guest reaches (repeatable)", repeated)
-    .option("--network-dns <address[:port]>", "a resolver for guests (repeatable; default: the host's)", repeated);
-  withNodeOptions(withExpiryOptions(withObserveOptions(serve))).action(async (flags: ServeFlags) =>
+    .option("--network-allow <cidr[:port]>", "a private range that guests may reach (repeatable)", collectEach)
+    .option("--network-deny <cidr>", "a further range that no guest reaches (repeatable)", collectEach)
+    .option("--network-dns <address[:port]>", "a resolver for guests (repeatable; default: the host's)", collectEach);
+  withNodeOptions(withExpiryOptions(withObserveOptions(withLibraryOptions(serve)))).action(async (flags: ServeFlags) =>
     (await import("../serve.ts")).serve(flags),
   );
 
-  program
-    .command("stop")
+  withLibraryOptions(program.command("stop"), { hidden: true })
     .description("pause every sandbox, and end every process of a data directory")
     .addOption(dataDirectoryOption())
+    .addOption(vmmOption().hideHelp())
     .option("--wait", "also wait until the repository has every pause and snapshot")
-    .action(async (flags: { dataDir: string; wait?: boolean }) => (await import("../stop.ts")).stop(flags));
+    .action(async (flags: StopFlags) => (await import("../stop.ts")).stop(flags));
 }

@@ -93,14 +93,26 @@ function delegateControllers(directory: string): void {
   }
 }
 
-/** The server's own cgroup, so that its limits bound all VMs. In version 2, the nearest that has the controllers. */
+/** The cgroup that `VARVE_CGROUP_PARENT` names, or else the server's own. */
+function startingPlace(named: string | undefined): CgroupPlace {
+  const membership = readFileSync("/proc/self/cgroup", "utf8");
+  if (!named) return locateCgroup(membership);
+  const place = locateCgroup(membership.replace(/^(\d+:[^:\n]*:).*$/gm, (_, head) => head + join("/", named)));
+  const missing = Object.values(place.directories).find((directory) => !existsSync(directory));
+  if (!missing) return place;
+  throw new RuntimeError("HOST_UNFIT", `There is no cgroup ${missing}. Make it, or leave --cgroup-parent out.`);
+}
+
+/** Its limits bound all VMs. In version 2 the server's own gives way to the nearest that has the controllers. */
 export function prepareCgroupParent(): CgroupPlace {
-  const own = locateCgroup(readFileSync("/proc/self/cgroup", "utf8"));
+  const named = process.env.VARVE_CGROUP_PARENT;
+  const own = startingPlace(named);
   if (own.version === 1) return own;
   let directory = own.directories.memory;
   try {
     while (basename(directory) === SERVER_LEAF || !offersControllers(directory)) {
-      if (!existsSync(join(directory, "../cgroup.controllers"))) throw new Error("it lacks some of those controllers");
+      if (named || !existsSync(join(directory, "../cgroup.controllers")))
+        throw new Error("it lacks some of those controllers");
       directory = dirname(directory);
     }
     delegateControllers(directory);

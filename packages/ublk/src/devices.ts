@@ -1,4 +1,4 @@
-import type { LayerLocation } from "@varve/oci-lazy";
+import type { LayerLocation, PeerStatistics } from "@varve/oci-lazy";
 import type { CacheCounts } from "@varve/overlaybd/remote";
 
 export type FrontEnd = "ublk" | "fuse";
@@ -117,6 +117,8 @@ export interface Statistics {
   /** The front ends that this host can serve. */
   readonly frontEnds: readonly FrontEnd[];
   readonly cache: { readonly usedBytes: number; readonly limitBytes: number; readonly counts?: CacheCounts };
+  /** Only in a cluster. */
+  readonly peers?: PeerStatistics;
   readonly devices: readonly DeviceStatistics[];
   /** Of every device since the daemon started, detached ones too. What a rack serves counts as its drives'. */
   readonly totals?: Readonly<Record<Exclude<DeviceKind, "rack">, DeviceCounts>>;

@@ -53,6 +53,23 @@ const READINGS: readonly Reading<Statistics>[] = [
     help: "Bytes fetched into the cache, prefetches among them",
     value: ({ cache }) => cache.counts?.fetchedBytes,
   },
+  {
+    name: "varve_peer_bytes_total",
+    help: "Bytes of layers received from peers, and served to them",
+    label: "direction",
+    value: ({ peers }) => peers && { received: peers.peerBytes, served: peers.servedBytes },
+  },
+  {
+    name: "varve_peer_origin_bytes_total",
+    help: "Bytes of shared layers that came from their origin instead",
+    value: ({ peers }) => peers?.originBytes,
+  },
+  {
+    name: "varve_peer_failures_total",
+    help: "Requests that a peer left unanswered, or answered with bytes that did not match their digest",
+    label: "reason",
+    value: ({ peers }) => peers && { unanswered: peers.failures, forged: peers.forgeries },
+  },
 ];
 
 export function addDaemonMetrics(registry: Registry, daemon: BlockDaemon): void {

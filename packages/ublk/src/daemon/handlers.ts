@@ -116,6 +116,7 @@ export function createHandlers({
         openLayers,
         frontEnds,
         cache: { usedBytes, limitBytes, counts: cache.counts() },
+        peers: opener.peerStatistics,
         devices,
         totals,
       };

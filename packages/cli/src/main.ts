@@ -3,6 +3,7 @@ import { Command } from "commander";
 import { addAuthCommands } from "./commands/auth.ts";
 import { addBuildCommands } from "./commands/build.ts";
 import { addCompletionCommands } from "./commands/completion.ts";
+import { addControllerCommand } from "./commands/controller.ts";
 import { addDiskCommands } from "./commands/disk.ts";
 import { addExecCommands } from "./commands/exec.ts";
 import { addGatewayCommand } from "./commands/gateway.ts";
@@ -41,6 +42,7 @@ const program = new Command("varve")
 addServerCommands(program.commandsGroup("Set-up:"));
 addGatewayCommand(program);
 addSchedulerCommand(program);
+addControllerCommand(program);
 addNodeCommands(program);
 addAuthCommands(program);
 addCompletionCommands(program);

@@ -44,6 +44,11 @@ rules:
   - apiGroups: [""]
     resources: [secrets, configmaps]
     verbs: [get]
+  # Its UID marks the cluster's sandboxes.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   - apiGroups: ["", events.k8s.io]
     resources: [events]
     verbs: [create, patch]

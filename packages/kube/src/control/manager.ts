@@ -37,6 +37,7 @@ export class Manager {
   readonly #informers = new Map<string, Informer<KubeObject>>();
   readonly #queues = new Map<string, WorkQueue>();
   #eventsUnderWay = 0;
+  #signal: AbortSignal | undefined;
 
   constructor(kube: KubeClient, log: Logger, metrics: Metrics) {
     this.kube = kube;
@@ -73,6 +74,7 @@ export class Manager {
 
   /** Resolves once the reconcilers run, which none does before every kind is listed. */
   async start(signal: AbortSignal): Promise<void> {
+    this.#signal = signal;
     signal.throwIfAborted();
     const informers = [...this.#informers.values()];
     for (const informer of informers) void informer.run(signal, this.log);
@@ -198,7 +200,7 @@ export class Manager {
       // Someone else wrote first. The watch is about to say what.
       const isConflict = isKubeStatus(error, 409);
       done(isConflict ? "conflict" : "failed");
-      if (isConflict) throw error;
+      if (isConflict || this.#signal?.aborted) throw error;
       if (!(error instanceof Error && "code" in error)) this.log.error(error, `Reconciling a ${kind.kind} failed`);
       const { reason, message, retry } = problemOf(error);
       await this.setStatus(kind, item, {}, [condition("Ready", false, reason, message)], "Warning");

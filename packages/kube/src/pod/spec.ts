@@ -6,6 +6,7 @@ import type { Blueprint } from "../kinds.ts";
 const MOUNTS_MAX = 24;
 const ENTRIES_MAX = 1024;
 const QUANTITY = /^\+?(\d+\.?\d*|\.\d+)(?:[eE]([+-]?\d+)|([KMGTPE])i|([numkMGTPE]))?$/;
+const KNOWN_FIELD = /^(metadata\.(name|namespace|uid|(labels|annotations)\['.+'\])|spec\.serviceAccountName)$/;
 const DECIMAL_EXPONENTS: Record<string, number> = { n: -9, u: -6, m: -3, k: 3, M: 6, G: 9, T: 12, P: 15, E: 18 };
 
 function amountOf(text: string): number {
@@ -50,7 +51,13 @@ const optional = z.boolean().default(false);
 
 const source = z.strictObject({ name: objectName, optional });
 const keySource = source.extend({ key: z.string() });
-const fieldRef = z.strictObject({ apiVersion: z.literal("v1").optional(), fieldPath: z.string() });
+const fieldRef = z.strictObject({
+  apiVersion: z.literal("v1").optional(),
+  fieldPath: z.string().refine((path) => KNOWN_FIELD.test(path), {
+    error: "only metadata and spec.serviceAccountName are known before a sandbox starts",
+    params: { unsupported: true },
+  }),
+});
 const resourceFieldRef = z.strictObject({
   containerName: z.string().optional(),
   resource: z.enum(["limits.cpu", "limits.memory", "requests.cpu", "requests.memory"]),

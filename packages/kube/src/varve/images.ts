@@ -14,7 +14,7 @@ const TEMPLATE_SCHEME = "varve://";
 const CONFIG_VARIABLE = "VARVE_IMAGE_CONFIG";
 const POLL_MS = 250;
 /** How long an outcome serves, so that a burst of sandboxes asks the registry once. */
-const KEPT_MS = { made: 60_000, failed: 5000 };
+const KEPT_MS = { made: 60_000, firstFailure: 2000 };
 const KEPT_MAX = 10_000;
 
 export interface ImageRequest {
@@ -66,6 +66,7 @@ export class Images {
   readonly #varve: VarveClient;
   readonly #signal: AbortSignal;
   readonly #outcomes = new LRUCache<string, Promise<Origin>>({ max: KEPT_MAX });
+  readonly #failures = new LRUCache<string, number>({ max: KEPT_MAX });
 
   constructor(kube: KubeClient, varve: VarveClient, signal: AbortSignal) {
     this.#kube = kube;
@@ -80,11 +81,15 @@ export class Images {
     if (!outcome) {
       outcome = request.image.startsWith(TEMPLATE_SCHEME) ? this.#fromTemplate(request) : this.#fromImage(request);
       this.#outcomes.set(key, outcome);
-      const keep = (ttl: number) => () => {
-        this.#outcomes.delete(key);
+      const keep = (failures: number): void => {
+        const ttl = Math.min(KEPT_MS.made, failures ? KEPT_MS.firstFailure * 2 ** (failures - 1) : Infinity);
+        this.#failures.set(key, failures);
         this.#outcomes.set(key, outcome, { ttl });
       };
-      outcome.then(keep(KEPT_MS.made), keep(KEPT_MS.failed));
+      outcome.then(
+        () => keep(0),
+        () => keep((this.#failures.get(key) ?? 0) + 1),
+      );
     }
     const origin = await outcome;
     if (request.runAsNonRoot && /^(0+|root|)(:|$)/.test(origin.user))

@@ -1,0 +1,60 @@
+import type { Command } from "commander";
+import { keyFromEnvironment } from "../api-key.ts";
+import { collectList, integerBetween } from "../arguments.ts";
+import { textOfFile } from "../cluster-options.ts";
+import { DEFAULT_URL, parseUrl } from "../credentials.ts";
+import { CliError } from "../errors.ts";
+import { type ObserveFlags, withObserveOptions } from "../observe-options.ts";
+
+const DEFAULT_LABEL_DOMAIN = "sandbox.users.io";
+
+interface Flags extends ObserveFlags {
+  readonly url?: string;
+  readonly caFile?: string;
+  readonly kubeconfig?: string;
+  readonly leaseNamespace?: string;
+  readonly leaseSeconds: number;
+  readonly resyncSeconds: number;
+  readonly labelDomain?: string[];
+}
+
+async function control(flags: Flags): Promise<void> {
+  const stop = new AbortController();
+  for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
+  const url = parseUrl(flags.url ?? (process.env.VARVE_URL || DEFAULT_URL), "--url");
+  const key = keyFromEnvironment();
+  if (!key) throw new CliError("Set VARVE_API_KEY to an admin key: 'varve key create --admin'.");
+  const ca = textOfFile("--ca-file", flags.caFile ?? (process.env.VARVE_CA_FILE || undefined));
+  const [{ runController }, { Observer }] = await Promise.all([import("@varve/kube"), import("../observer.ts")]);
+  using observer = await Observer.start("controller", flags);
+  await runController({
+    varve: { url, key, ca: ca ? [ca] : undefined },
+    kubeconfig: flags.kubeconfig,
+    leaseNamespace: flags.leaseNamespace,
+    leaseDurationMs: 1000 * flags.leaseSeconds,
+    resyncMs: 1000 * flags.resyncSeconds,
+    labelDomains: flags.labelDomain ?? [DEFAULT_LABEL_DOMAIN],
+    logger: observer.logger,
+    registry: observer.registry,
+    signal: stop.signal,
+    onReady: () => observer.readyWhen(() => true),
+  });
+}
+
+export function addControllerCommand(program: Command): void {
+  const command = program
+    .command("controller")
+    .description("run a Kubernetes cluster's sandboxes, with the admin key in VARVE_API_KEY")
+    .option("--url <url>", `a server or a gateway (default: ${DEFAULT_URL})`)
+    .option("--ca-file <file>", "the PEM certificate that it is checked against")
+    .option("--kubeconfig <file>", "the cluster (default: that of the pod)")
+    .option("--lease-namespace <name>", "where controllers elect their leader (default: the context's)")
+    .option("--lease-seconds <seconds>", "how long a silent leader keeps its place", integerBetween(2, 3600), 15)
+    .option("--resync-seconds <seconds>", "how often each sandbox is checked", integerBetween(1, 3600), 15)
+    .option(
+      "--label-domain <domain>",
+      `one that claims may put labels in (default: ${DEFAULT_LABEL_DOMAIN})`,
+      collectList,
+    );
+  withObserveOptions(command).action(control);
+}

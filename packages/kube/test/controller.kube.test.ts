@@ -1,0 +1,15 @@
+// One file, so that the control plane and the server start once.
+import { afterAll, beforeAll, describe } from "vitest";
+import { whyNoKubernetes } from "../../../test/support/kube.ts";
+import { claimTests } from "./suites/claims.ts";
+import { World } from "./support/world.ts";
+
+const missing = whyNoKubernetes();
+
+describe.skipIf(missing)(missing ?? "on a real control plane", () => {
+  const world = new World();
+  beforeAll(() => world.start());
+  afterAll(() => world[Symbol.asyncDispose]());
+
+  describe("pools and claims", () => claimTests(world));
+});

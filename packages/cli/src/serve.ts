@@ -1,6 +1,6 @@
 import { resolve } from "node:path";
 import { ApiServer, httpExtension } from "@varve/e2b-api";
-import { type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
+import { messageOf, type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
 import { generateKey, keyFileOf, keyFromEnvironment, keyFromFile, storedKey } from "./api-key.ts";
 import { type ExpiryFlags, expiryOf } from "./commands/storage.ts";
 import { checkNotAMember, type NodeFlags, planNode } from "./join.ts";
@@ -41,9 +41,9 @@ export async function serve(flags: ServeFlags): Promise<void> {
   using observer = await Observer.start("server", flags);
   const { logger, registry } = observer;
   const givenKey = flags.apiKeyFile ? keyFromFile(flags.apiKeyFile) : keyFromEnvironment();
-  const signalled = Promise.withResolvers<false>();
+  const signalled = Promise.withResolvers<string>();
   // A second signal ends the process at once, which is as safe as any crash.
-  for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => signalled.resolve(false));
+  for (const signal of ["SIGTERM", "SIGINT", "SIGUSR2"]) process.once(signal, () => signalled.resolve(signal));
 
   await using server = await ApiServer.listen(flags.host, flags.port, tlsFilesOf(flags));
   const makeNode = await planNode(flags, server.port);
@@ -83,7 +83,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
     await runtime.prepareBase();
     return true;
   };
-  if (await Promise.race([prepare(), signalled.promise])) {
+  if ((await Promise.race([prepare(), signalled.promise])) === true) {
     await server.serve({
       runtime,
       apiKey,
@@ -97,8 +97,10 @@ export async function serve(flags: ServeFlags): Promise<void> {
     await node?.accept();
     observer.readyWhen(() => node?.mayAnswer ?? true);
     printVariables("Varve is ready.", flags, server.port, keyExpression(apiKey, flags));
-    await signalled.promise;
+    const signal = await signalled.promise;
     observer.readyWhen(() => false);
+    // From 'varve stop --wait', which pauses the sandboxes of any other server itself.
+    if (signal === "SIGUSR2") await node?.leave().catch((error) => logger.error(messageOf(error)));
   }
   const running = runtime.sandboxes.list({ state: "running" }).length;
   if (running > 0) logger.info(`${running} running sandboxes are left for the next start. 'varve stop' pauses them.`);

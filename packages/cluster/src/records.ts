@@ -66,7 +66,14 @@ export const bindingSchema = z.object({
 
 export type Binding = z.infer<typeof bindingSchema>;
 
-const memberSchema = z.object({ epoch: z.string(), name: z.string(), timeoutMs: z.int(), fenced: z.boolean() });
+const memberSchema = z.object({
+  epoch: z.string(),
+  name: z.string(),
+  timeoutMs: z.int(),
+  fenced: z.boolean(),
+  /** It gave up its lease, so the time that the lease would have lasted is still due to it. */
+  left: z.boolean().optional(),
+});
 
 export type Member = z.infer<typeof memberSchema>;
 

@@ -56,7 +56,10 @@ export class ClusterNode implements AsyncDisposable {
   readonly #announcer: Announcer;
   readonly #keysRead: Promise<unknown>;
   readonly #seat: Seat;
+  readonly #runtime: Runtime;
+  readonly #mover: Mover;
   #accepting = false;
+  #leaving = false;
 
   constructor(options: NodeOptions) {
     const { runtime, access, logger, timeoutMs = DEFAULT_TIMEOUT_MS } = options;
@@ -105,16 +108,17 @@ export class ClusterNode implements AsyncDisposable {
     };
     resources.use(new Mirror(etcd, OWNED, { start: `${id}/`, onChange }));
 
-    runtime.cluster.onRelease((team) => use.changed(team));
+    runtime.cluster.onUseChange((team) => use.changed(team));
     runtime.cluster.attach({
       record: (sandbox, holding) => bindings.record(sandbox, holding),
       add: (sandbox, holding) => bindings.add(sandbox, holding),
       find: async (sandbox) => {
         const found = await bindings.find(sandbox);
-        return found && mover.draining ? { ...found, take: undefined } : found;
+        return found && (mover.draining || this.#leaving) ? { ...found, take: undefined } : found;
       },
       admit: async (team, take) => {
         if (mover.draining) throw new RuntimeError("NODE_FULL", `The node ${name} is being drained. Try a gateway.`);
+        if (this.#leaving) throw new RuntimeError("NODE_FULL", `The node ${name} is stopping. Try a gateway.`);
         return await use.admit(team, take);
       },
       settle: (team) => use.settle(team),
@@ -148,6 +152,8 @@ export class ClusterNode implements AsyncDisposable {
     this.keys = keys;
     this.#keysRead = keys.ready;
     this.#seat = seat;
+    this.#runtime = runtime;
+    this.#mover = mover;
     this.#presence = presence;
     this.#announcer = announcer;
   }
@@ -166,6 +172,20 @@ export class ClusterNode implements AsyncDisposable {
   async accept(): Promise<void> {
     this.#accepting = true;
     await this.#announcer.announce().catch(() => {});
+    for (const sandbox of this.#runtime.cluster.restoredIds()) this.#mover.wake(sandbox);
+  }
+
+  /** Takes no more work, and leaves every sandbox paused and published, for any node to resume. */
+  async leave(): Promise<void> {
+    this.#accepting = false;
+    this.#leaving = true;
+    await this.#announcer.announce().catch(() => {});
+    try {
+      await this.#runtime.pauseAll();
+    } finally {
+      await this.#runtime.publishAll();
+      await this.#runtime.cluster.flush();
+    }
   }
 
   [Symbol.asyncDispose](): Promise<void> {

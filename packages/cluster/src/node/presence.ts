@@ -40,6 +40,8 @@ export class Presence implements AsyncDisposable {
   /** The one whose sandboxes the records hold. None between a fence and the end of the next joining. */
   #epoch: string | undefined;
   #lease: string | undefined;
+  /** The ending of its VMs after a fence. */
+  #abandoning: Promise<unknown> | undefined;
   #answering = false;
   #complaint = "";
 
@@ -72,10 +74,18 @@ export class Presence implements AsyncDisposable {
     background.every(beatMs / 4, "watch the permit", () => this.#notePermit());
   }
 
-  /** The node gets no more work at once, and has its grace to come back. */
+  /** The node gets no more work at once, and has as long to come back as after a crash. */
   async [Symbol.asyncDispose](): Promise<void> {
-    const { seat } = this.#parts;
-    if (this.#lease && seat.connected) await seat.etcd.revoke(this.#lease).catch(() => {});
+    const { seat, timeoutMs } = this.#parts;
+    const [lease, epoch, { name }] = [this.#lease, this.#epoch, this.#parts.describe()];
+    if (!lease || !seat.connected) return;
+    try {
+      if (epoch)
+        await seat.transact([], [put(MEMBERS, seat.nodeId, { epoch, name, timeoutMs, fenced: false, left: true })]);
+      await seat.etcd.revoke(lease);
+    } catch {
+      // The lease runs out by itself.
+    }
   }
 
   async #beat(): Promise<void> {
@@ -111,6 +121,7 @@ export class Presence implements AsyncDisposable {
     if (first) await this.#whileRenewing(taken.lease, cluster.offerAll());
     bindings.complete = true;
     const reconcile = async (): Promise<void> => {
+      await this.#abandoning?.catch(() => {});
       const { entries } = await seat.etcd.list(OWNED, `${seat.nodeId}/`);
       await cluster.reconcile(new Map(entries.map(({ key, value }) => [key.split("/")[1], holdingOf(value)])));
     };
@@ -183,7 +194,8 @@ export class Presence implements AsyncDisposable {
     if (epoch !== this.#epoch || fenced === undefined) return;
     if (!fenced) return this.#permit.extend(askedAt);
     this.#noteFence();
-    await cluster.abandonRunning();
+    this.#abandoning = cluster.abandonRunning();
+    await this.#abandoning;
   }
 
   #noteFence(): void {

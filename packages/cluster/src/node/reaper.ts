@@ -47,7 +47,9 @@ export class Reaper implements AsyncDisposable {
   constructor(parts: Parts) {
     this.#parts = parts;
     this.#nodes = new Mirror(parts.seat.etcd, NODES, { onChange: (id) => this.#dueAt.delete(id) });
-    this.#members = new Mirror(parts.seat.etcd, MEMBERS);
+    this.#members = new Mirror(parts.seat.etcd, MEMBERS, {
+      onChange: (id, member, before) => member?.left && !before?.left && this.#dueAt.delete(id),
+    });
     parts.background.every(LOOK_MS, "look for dead nodes", () => this.#look());
   }
 
@@ -63,10 +65,11 @@ export class Reaper implements AsyncDisposable {
     if (!seat.connected || !seat.taken || !this.#nodes.listed) this.#dueAt.clear();
     if (!seat.connected || !seat.taken || !this.#nodes.listed) return;
     for (const id of this.#dueAt.keys()) if (!members.has(id)) this.#dueAt.delete(id);
-    for (const [id, { timeoutMs, name }] of members) {
+    for (const [id, { timeoutMs, name, left }] of members) {
       if (nodes.has(id) || id === seat.nodeId || this.#busy.has(id) || (leavesItToOthers && !this.#taken.has(id)))
         continue;
-      const dueAt = this.#dueAt.get(id) ?? performance.now() + timingOf(timeoutMs).graceMs;
+      const { graceMs, leaseMs } = timingOf(timeoutMs);
+      const dueAt = this.#dueAt.get(id) ?? performance.now() + graceMs + (left ? leaseMs : 0);
       this.#dueAt.set(id, dueAt);
       if (performance.now() < dueAt) continue;
       this.#busy.add(id);
@@ -109,7 +112,7 @@ export class Reaper implements AsyncDisposable {
     const shelved = await pLimit(AT_ONCE).map(taken.keys(), async (sandbox) =>
       (await runtime.cluster.inherit(sandbox, cause)) && !taken.get(sandbox)?.pause ? [sandbox] : [],
     );
-    await runtime.volumes.releaseServer(id, (sandbox) => this.#fateOf(sandbox, taken.get(sandbox)));
+    await runtime.volumes.releaseServer(id, (sandbox) => this.#fateOf(sandbox));
     for (const sandbox of shelved.flat()) this.#parts.wake(sandbox);
     const uses = (await etcd.list(USES)).entries.filter(({ key }) => key.endsWith(`/${id}`));
     for (const { key } of uses) await seat.transact([held], [remove(USES, key)]);
@@ -129,6 +132,8 @@ export class Reaper implements AsyncDisposable {
       entries.filter(({ value }) => wanted(value)),
       async ({ key, value, revision }) => {
         const id = key.slice(node.length + 1);
+        // A record from when the sandbox was last here must not pass for its present state.
+        await runtime.cluster.recheck(id);
         // Noted first, as a write whose answer is lost may still land.
         taken.set(id, value);
         if (await bindings.take({ key: id, value, revision }, [held])) {
@@ -140,9 +145,8 @@ export class Reaper implements AsyncDisposable {
     );
   }
 
-  async #fateOf(id: string, before: Binding | undefined): Promise<"kept" | "restored" | "gone"> {
+  async #fateOf(id: string): Promise<"kept" | "gone"> {
     const binding = (await this.#parts.seat.etcd.get(BINDINGS, id))?.value;
-    if (!binding || binding.state === "lost") return "gone";
-    return before && !before.pause ? "restored" : "kept";
+    return !binding || binding.state === "lost" ? "gone" : "kept";
   }
 }

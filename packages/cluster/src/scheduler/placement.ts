@@ -25,6 +25,7 @@ interface Candidate {
   /** The same object on all nodes that are alike. */
   vmm: VmmIdentity;
   load: Load | undefined;
+  summary: string;
   marks: Set<number>;
   /** Starts that were sent to it, and that its load may not show yet. Oldest first. */
   readonly pending: { readonly at: number; readonly bytes: number }[];
@@ -55,7 +56,7 @@ export class Placer {
     const key = JSON.stringify(node.vmm);
     const vmm = this.#vmms.get(key) ?? node.vmm;
     this.#vmms.set(key, vmm);
-    const fresh = { load: undefined, marks: new Set<number>(), pending: [], pendingBytes: 0 };
+    const fresh = { load: undefined, summary: "", marks: new Set<number>(), pending: [], pendingBytes: 0 };
     const candidate = Object.assign(this.#candidates.get(node.id) ?? fresh, { node, vmm });
     this.#candidates.set(node.id, candidate);
     if (node.draining) this.#open.delete(candidate);
@@ -71,7 +72,9 @@ export class Placer {
 
   setLayers(id: string, summary: string): void {
     const candidate = this.#candidates.get(id);
-    if (!candidate) return;
+    // Polled nodes repeat it each second. An empty one also clears what placements have added.
+    if (!candidate || (summary !== "" && summary === candidate.summary)) return;
+    candidate.summary = summary;
     const marks = marksIn(summary);
     for (const mark of candidate.marks) if (!marks.has(mark)) this.#dropMark(candidate, mark);
     for (const mark of marks) this.#addMark(candidate, mark);
@@ -96,7 +99,7 @@ export class Placer {
     const fits = (one: Candidate): boolean => !one.node.draining && !exclude.includes(one.node.id) && !whyNot(one);
     const marks = needs.layers.map(({ digest }) => markOf(digest));
     const chosen = this.#options.strategy === "weighted" ? this.#cheapest(needs, marks, fits) : this.#next(fits);
-    if (!chosen) throw this.#noNode(exclude, whyNot);
+    if (!chosen) throw this.#noNode(needs, exclude, whyNot);
     const bytes = needs.memoryMiB * MiB;
     this.#forgetStarts(chosen, this.#options.now() - PENDING_MS_MAX);
     chosen.pending.push({ at: this.#options.now(), bytes });
@@ -169,10 +172,14 @@ export class Placer {
     if (holders?.members.length === 0) this.#holders.delete(mark);
   }
 
-  #noNode(exclude: readonly string[], whyNot: (candidate: Candidate) => string | undefined): RuntimeError {
+  #noNode(
+    needs: Needs,
+    exclude: readonly string[],
+    whyNot: (candidate: Candidate) => string | undefined,
+  ): RuntimeError {
     const all = [...this.#candidates.values()];
     if (all.length > 0 && all.every(whyNot)) {
-      const message = `No node can run this. On ${all[0].node.name}, ${whyNot(all[0])}. Add a node that can, or start it without its memory.`;
+      const message = `No node can run this. On ${all[0].node.name}, ${whyNot(all[0])}. Add a node that can${needs.vmm ? ", or start it without its memory" : ""}.`;
       return new RuntimeError("SNAPSHOT_INCOMPATIBLE", message);
     }
     const cause =

@@ -14,7 +14,7 @@ import type { Coordinator, Holding, Needs } from "./coordinator.ts";
 import { removeStaleSeeds } from "./forks.ts";
 import { needsOf, needsOfLayers } from "./needs.ts";
 import { CLUSTER_ID } from "./ownership.ts";
-import { inherit } from "./takeover.ts";
+import { afterArrival, inherit } from "./takeover.ts";
 
 const AT_ONCE = 16;
 const EPOCH = "clusterEpoch";
@@ -111,8 +111,9 @@ export class Member {
   }
 
   /** Gives a sandbox up if it is no longer this node's. */
-  recheck(id: string): Promise<void> {
-    return this.#parts.transitions.turns.run(id, () => this.#recheck(id));
+  async recheck(id: string): Promise<void> {
+    await afterArrival(this.#parts, id);
+    await this.#parts.transitions.turns.run(id, () => this.#recheck(id));
   }
 
   /** Ends every running sandbox, for a node that has learnt that it is fenced. */
@@ -138,20 +139,31 @@ export class Member {
     await host.store.removals.drain();
   }
 
+  /** Resolves when the cluster has heard of every change to this node's sandboxes. */
+  flush(): Promise<void> {
+    return this.#parts.host.store.ownership.flush();
+  }
+
   /** Resolves when this node has seen all that others had shared. */
   refresh(): Promise<void> {
     return this.#parts.catalog.refreshAnew();
   }
 
-  /** `listener` is called whenever a team gives a share of its quota back. */
-  onRelease(listener: (team: string) => void): void {
-    this.#parts.transitions.quotas.onRelease = listener;
+  /** `listener` is called whenever a team's use changes other than by an admission. */
+  onUseChange(listener: (team: string) => void): void {
+    this.#parts.transitions.quotas.onChange = listener;
   }
 
   /** Gives whether the sandbox now waits to be woken. */
   async inherit(id: string, cause: string): Promise<boolean> {
     await inherit(this.#parts, id, cause);
     return this.#parts.transitions.residents.isShelved(id);
+  }
+
+  /** Those that asked to be restored, and wait to be woken. */
+  restoredIds(): string[] {
+    const { host, transitions } = this.#parts;
+    return transitions.residents.shelved().filter((id) => host.store.ownership.holdingOf(id)?.restoreUntil);
   }
 
   /** Takes a published pause, and resumes it if it was only shelved. */
@@ -225,8 +237,9 @@ export class Member {
   /** `inUse` says which of its pauses the next owner may need. */
   #drop(id: string, inUse: (pause: SnapshotRecord) => boolean): Promise<void> {
     const { host, transitions, publisher } = this.#parts;
-    const { snapshots } = host.store;
+    const { snapshots, ownership } = host.store;
     return transitions.disown(id, (sandbox) => {
+      ownership.forget(id);
       const pauses = snapshots.pausesOf(id);
       // It may have been acknowledged as safe from power loss, and nobody else has it.
       if (pauses[0] && pauses[0].durability !== "published" && !inUse(pauses[0])) {

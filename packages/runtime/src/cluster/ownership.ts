@@ -62,6 +62,17 @@ export class Ownership {
     };
   }
 
+  /** Whether the cluster has yet to hear of a change to the sandbox, such as its end. */
+  isUntold(id: string): boolean {
+    return this.#intents.has(id) || this.#unannounced.has(id);
+  }
+
+  /** Whether another node has the sandbox, and resumes or would restore it from this pause. */
+  async isAnothers(id: string, pauseId: string): Promise<boolean> {
+    const found = this.enabled ? await this.coordinator.find(id) : undefined;
+    return found?.own === false && [found.holding.pause, found.holding.fallback].includes(pauseId);
+  }
+
   /** Tells the cluster what the records say. Gives false if the sandbox is not this server's. */
   async write(id: string): Promise<boolean> {
     return !this.enabled || this.#send(id, () => this.coordinator.record(id, this.holdingOf(id)));
@@ -95,6 +106,21 @@ export class Ownership {
     });
     const written = isNew && holding ? this.#send(id, () => this.coordinator.add(id, holding)) : this.write(id);
     return (await written) ? intent.move() : undefined;
+  }
+
+  /** A write that set out while the records lacked the sandbox would delete a holding that `work` takes. */
+  betweenWrites<T>(id: string, work: () => Promise<T>): Promise<T> {
+    return this.#turns.run(id, work);
+  }
+
+  /** For a sandbox that is given up, whose holding a repeated write would delete. */
+  forget(id: string): void {
+    this.#unannounced.delete(id);
+  }
+
+  /** Resolves when the cluster has heard of every change so far. */
+  async flush(): Promise<void> {
+    await pLimit(CONCURRENT_WRITES).map([...this.#unannounced], (id) => this.write(id));
   }
 
   #send(id: string, call: () => Promise<boolean>): Promise<boolean> {

@@ -1,5 +1,6 @@
 // How a sandbox that another node had comes into this one's records.
 import { blobsOf } from "../content.ts";
+import { codeOf, messageOf, RuntimeError } from "../errors.ts";
 import { ID_PATTERN } from "../ids.ts";
 import { recordLoss } from "../lifecycle/loss.ts";
 import { sandboxMoved, sandboxNotFound } from "../lifecycle/states.ts";
@@ -8,6 +9,7 @@ import type { Settings } from "../model.ts";
 import { keys, lastPart, type PausedDocument, pausedDocumentSchema } from "../repository/documents.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { Holding } from "./coordinator.ts";
+import { goBack } from "./restore.ts";
 
 interface Remains {
   readonly id: string;
@@ -33,6 +35,10 @@ function recordPaused(parts: TurnParts, id: string, remains: Remains, shelvedUnt
     catalog.insertPaused(id, remains.id, remains.document, shelvedUntil);
     if (shelvedUntil) transitions.residents.recordShelved(id, true);
   });
+  noteArrival(parts, id, shelvedUntil);
+}
+
+function noteArrival({ host, transitions }: TurnParts, id: string, shelvedUntil: number | undefined): void {
   if (shelvedUntil) transitions.adoptShelved(id);
   transitions.journal.log(id, "Sandbox taken over from another node");
   // The other node may have died before it deleted earlier pauses, or bound a later one.
@@ -56,14 +62,39 @@ export async function takeIfFree(parts: TurnParts, id: string): Promise<void> {
   const { ownership, sandboxes } = parts.host.store;
   if (!ID_PATTERN.test(id)) return;
   await inArrivalTurn(parts, id, async () => {
+    const wasEnding = ownership.isUntold(id);
     const found = sandboxes.get(id) ? undefined : await ownership.coordinator.find(id);
-    if (!found) return;
+    if (!found || (found.own && wasEnding)) return;
     const { holding, own, take } = found;
     if (holding.state === "lost") throw sandboxNotFound(id, holding.reason);
+    if (own && !holding.pause) {
+      const message = `The sandbox ${id} is being taken over from a node that was lost. Try again shortly.`;
+      throw new RuntimeError("UNAVAILABLE", message);
+    }
     const remains = holding.pause && (own || take) ? await remainsOf(parts, id, holding) : undefined;
-    if (remains && (own || (await take?.()))) recordPaused(parts, id, remains, holding.shelvedUntil);
-    else if (!own) throw sandboxMoved(id, found.node);
+    const arrive = async (remains: Remains): Promise<boolean> => {
+      const isTaken = own || (await take?.().catch((error) => settleLater(parts, id, error))) === true;
+      if (isTaken) recordPaused(parts, id, remains, holding.shelvedUntil);
+      return isTaken;
+    };
+    if (!(remains && (await ownership.betweenWrites(id, () => arrive(remains)))) && !own)
+      throw sandboxMoved(id, found.node);
   });
+}
+
+/** A taking whose answer was lost may have landed, and no node would then list the sandbox or keep its deadline. */
+function settleLater(parts: TurnParts, id: string, error: unknown): never {
+  const { background, store } = parts.host;
+  background.retry(`find out who has sandbox ${id}`, async () => {
+    const found = await store.ownership.coordinator.find(id);
+    if (found?.own) await takeIfFree(parts, id);
+  });
+  throw error;
+}
+
+/** Resolves when a taking of the sandbox that is under way has reached the records. */
+export function afterArrival(parts: TurnParts, id: string): Promise<void> {
+  return inArrivalTurn(parts, id, async () => {});
 }
 
 /** Makes what it can of a sandbox whose node is gone, and which the cluster has given to this one. */
@@ -75,21 +106,38 @@ export function inherit(
   const { host, catalog, publisher } = parts;
   const { ownership, sandboxes, transfers, database } = host.store;
   return inArrivalTurn(parts, id, async () => {
-    const found = ownership.holdingOf(id) ? undefined : await ownership.coordinator.find(id);
+    // One that was killed while the cluster was out of reach must not come back.
+    const found = ownership.holdingOf(id) || ownership.isUntold(id) ? undefined : await ownership.coordinator.find(id);
     if (!found?.own || ownership.holdingOf(id)) return;
     const { holding } = found;
-    const remains = await remainsOf(parts, id, holding);
-    if (remains && (holding.pause || holding.restoreUntil !== undefined)) {
-      recordPaused(parts, id, remains, (holding.pause ? holding.shelvedUntil : holding.restoreUntil) || undefined);
-      if (!holding.pause)
-        host.logger.warn({ sandboxId: id }, `Sandbox ${id} goes back to its last published state. ${cause}`);
+    // One sandbox must not hold up the taking over of all the others.
+    const remains = await remainsOf(parts, id, holding).catch((error) => {
+      if (!["UNKNOWN_FORMAT", "SNAPSHOT_DAMAGED"].includes(codeOf(error) ?? "")) throw error;
+      host.logger.error({ sandboxId: id }, `The pause of sandbox ${id} cannot be read. ${messageOf(error)}`);
+      return null;
+    });
+    // Whoever asks for it is told why, and a later release or a mended document brings it back.
+    if (remains === null && holding.pause) return;
+    if (remains && holding.pause) {
+      recordPaused(parts, id, remains, holding.shelvedUntil);
       return await ownership.announce(id);
     }
     using lease = host.store.blobs.lease();
     if (remains) {
-      // The pause's document goes before the snapshot's comes.
+      // The pause's document may go before the one that takes its place comes.
       const blobs = blobsOf(catalog.importContent(remains.document.content, lease));
       await transfers.hold(blobs, keys.paused(id, remains.id), host.background.signal);
+    }
+    if (remains && holding.restoreUntil !== undefined) {
+      const shelvedUntil = holding.restoreUntil || undefined;
+      const pauseId = database.transaction(() => {
+        catalog.insertPaused(id, remains.id, remains.document);
+        return goBack(host.store, id, shelvedUntil);
+      });
+      publisher.enqueue(pauseId);
+      noteArrival(parts, id, shelvedUntil);
+      host.logger.warn({ sandboxId: id }, `Sandbox ${id} goes back to its last published state. ${cause}`);
+      return await ownership.announce(id);
     }
     const reason = database.transaction(() => {
       if (remains) catalog.insertPaused(id, remains.id, remains.document);

@@ -41,16 +41,15 @@ export class PauseClaims {
       if (!pause) return false;
       using _lease = blobs.lease(blobsOf(pause.content));
       await using claim = new AsyncDisposableStack();
-      if (
-        pause.offered &&
-        !(await (ownership.enabled ? this.#claimInCluster(pause, next, claim) : this.#claim(pause, claim)))
-      ) {
+      // Another node may have restored it from an earlier pause, and a kill would free that one's volumes.
+      const asks = pause.offered || (ownership.enabled && !next);
+      if (asks && !(await (ownership.enabled ? this.#claimInCluster(pause, next, claim) : this.#claim(pause, claim)))) {
         this.#catalog.forgetPause(pause);
         return false;
       }
       await work(pause);
       // Nobody could take it, so the cluster can be told afterwards.
-      if (!pause.offered) void ownership.announce(sandbox.id);
+      if (!asks) void ownership.announce(sandbox.id);
       return true;
     });
   }

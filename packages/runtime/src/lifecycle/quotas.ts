@@ -20,8 +20,8 @@ const KEYS = ["sandboxes", "cpuCount", "memoryMiB"] as const;
 /** Counts what each team has running or starting. */
 export class Quotas {
   quotaOf: (team: string) => Quota | undefined = () => undefined;
-  /** Called when a share is given back. */
-  onRelease: (team: string) => void = () => {};
+  /** Called when a share is given back, or comes with a sandbox from another node. */
+  onChange: (team: string) => void = () => {};
   readonly #uses = new Map<string, Use>();
 
   get uses(): ReadonlyMap<string, Required<Quota>> {
@@ -53,7 +53,7 @@ export class Quotas {
     };
     change(1);
     const share = new DisposableStack();
-    share.defer(() => this.onRelease(team));
+    share.defer(() => this.onChange(team));
     share.defer(() => change(-1));
     return share;
   }

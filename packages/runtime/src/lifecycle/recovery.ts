@@ -2,6 +2,7 @@ import { readFileSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import { allOrFirstFailure } from "../async/settle.ts";
+import { restoreAtStart } from "../cluster/restore.ts";
 import { blobsOf } from "../content.ts";
 import { codeOf, messageOf, RuntimeError } from "../errors.ts";
 import { namesIn } from "../host/files.ts";
@@ -13,8 +14,16 @@ import type { SandboxRecord } from "../store/sandbox-records.ts";
 import { identityOf, openLink } from "./identity.ts";
 import { recordLoss } from "./loss.ts";
 
+function restoreOrLose({ store, logger }: Host, publisher: Publisher, sandbox: SandboxRecord, cause: string): void {
+  const { id: sandboxId } = sandbox;
+  if (restoreAtStart(store, sandbox))
+    logger.warn({ sandboxId }, `Sandbox ${sandboxId} goes back to its last pause or snapshot. ${cause}`);
+  else logger.error({ sandboxId }, `Sandbox ${sandboxId} is lost. ${recordLoss(store, publisher, sandbox, cause)}`);
+}
+
 /** After a restart of the host, forgets whatever was only in its page cache, so that none is served half written. */
-function discardUnsynced({ store, logger }: Host, publisher: Publisher): void {
+function discardUnsynced(host: Host, publisher: Publisher): void {
+  const { store, logger } = host;
   const { database, blobs, snapshots, sandboxes } = store;
   const bootId = readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim();
   if ((database.meta("bootId") ?? bootId) !== bootId) {
@@ -26,7 +35,7 @@ function discardUnsynced({ store, logger }: Host, publisher: Publisher): void {
       database.transaction(() => {
         snapshots.remove(snapshot);
         if (sandbox?.standing.state !== "paused" || sandbox.standing.snapshotId !== snapshot.id) return;
-        recordLoss(store, publisher, sandbox, "The host went down before its pause had reached the disk.");
+        restoreOrLose(host, publisher, sandbox, "The host went down before its pause had reached the disk.");
       });
     }
     blobs.forgetUnsyncedCopies();
@@ -84,7 +93,7 @@ export async function recover(
   publisher: Publisher,
   own: (sandbox: SandboxRecord, machine: Machine) => void,
 ): Promise<void> {
-  const { store, logger } = host;
+  const { store } = host;
   const running = store.sandboxes.list({ state: "running" });
   const machineIdFor = ({ standing }: SandboxRecord): string =>
     standing.state === "running" ? standing.machineId : "";
@@ -110,8 +119,7 @@ export async function recover(
         own(sandbox, await adopt(host, sandbox, footprint));
       } catch (error) {
         if (!isVmFailure(error)) throw error;
-        const reason = recordLoss(store, publisher, sandbox, messageOf(error));
-        logger.error({ sandboxId: sandbox.id }, `Sandbox ${sandbox.id} is lost. ${reason}`);
+        restoreOrLose(host, publisher, sandbox, messageOf(error));
         await footprint[Symbol.asyncDispose]();
       }
     }),

@@ -21,7 +21,7 @@ export class Residents {
 
   constructor(database: Database) {
     this.#database = database;
-    this.#shelved = new Set(database.metaSuffixes(SHELVED));
+    this.#shelved = new Set(this.recordedAsShelved());
   }
 
   find(id: string): Machine | undefined {
@@ -68,6 +68,10 @@ export class Residents {
 
   shelved(): string[] {
     return [...this.#shelved];
+  }
+
+  recordedAsShelved(): string[] {
+    return this.#database.metaSuffixes(SHELVED);
   }
 
   /** For the transaction that changes the sandbox's record. `noteShelved`, `add` or `remove` follows once that has committed. */

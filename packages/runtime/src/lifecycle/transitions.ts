@@ -71,7 +71,7 @@ export class Transitions {
 
   /** Takes over what else an earlier server left: the sandboxes that it had shelved, and its claims. */
   takeOver(): void {
-    for (const id of this.residents.shelved()) this.adoptShelved(id);
+    for (const id of this.residents.recordedAsShelved()) this.adoptShelved(id);
     this.#claims.releaseStale();
   }
 
@@ -81,6 +81,7 @@ export class Transitions {
     const [sandbox, [pause]] = [sandboxes.get(id), snapshots.pausesOf(id)];
     if (sandbox && pause) this.residents.add(id, { share: this.quotas.count(sandbox.settings.team, pause.content) });
     this.residents.noteShelved(id);
+    if (sandbox) this.quotas.onChange(sandbox.settings.team);
   }
 
   /** The caller keeps the content's blobs meanwhile. */
@@ -279,7 +280,7 @@ export class Transitions {
     await this.mounts.beforeKill(machine);
     erase();
     await Promise.all([this.#destroyMachine(id, sandboxNotFound(id, "It was killed.")), ownership.announce(id)]);
-    await this.mounts.ended(id, machine.content);
+    await this.mounts.ended(id, machine.content, { ranHere: true });
     return true;
   }
 

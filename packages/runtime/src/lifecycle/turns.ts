@@ -2,7 +2,7 @@ import { takeIfFree } from "../cluster/takeover.ts";
 import type { Host } from "../machine/host.ts";
 import type { Catalog } from "../snapshots/catalog.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
-import { checkAllowed, needsMachine, type Operation, sandboxNotFound } from "./states.ts";
+import { checkAllowed, needsMachine, type Operation, sandboxMoved, sandboxNotFound } from "./states.ts";
 import type { Transitions } from "./transitions.ts";
 
 export interface TurnParts {
@@ -48,6 +48,8 @@ export function inTurn<T>(
     const again = await recordOf(parts, id);
     const retried = again && (await attempt(again));
     if (retried !== undefined) return retried;
+    // Nodes that are all asked to resume it can take it from each other more than once.
+    if (again && host.store.ownership.enabled) throw sandboxMoved(id);
     throw sandboxNotFound(id, "Another server has resumed or killed it.");
   });
 }

@@ -64,6 +64,8 @@ export async function openStore(
   const blobs = new Blobs(database, objects, directory.blobs);
   const parts = { database, repository, removals, blobs };
   const records = { snapshots: new Snapshots(database, blobs, removals), sandboxes: new SandboxRecords(database) };
+  const ownership = new Ownership({ database, ...records }, clustered);
+  removals.isAnothers = (sandboxId, pauseId) => ownership.isAnothers(sandboxId, pauseId);
   return {
     ...parts,
     ...records,
@@ -71,7 +73,7 @@ export async function openStore(
     shared: chosen !== undefined,
     transfers: new Transfers({ ...parts, scratch: directory.scratch }),
     sweeper: new BlobSweeper(parts),
-    ownership: new Ownership({ database, ...records }, clustered),
+    ownership,
     logs: cleanup.use(new SandboxLogs(join(directory.root, "logs.sqlite"), logger)),
     machines: new MachineRecords(database, blobs),
     checkouts: new Checkouts(database, blobs),

@@ -7,26 +7,20 @@ import { volumeDrivesOf } from "./tenancies.ts";
 
 const CONCURRENT_CHANGES = 8;
 
-/**
- * A sandbox is `kept` if it goes on from its last pause, on whichever node. One that is `restored` goes back to an
- * earlier pause or snapshot, and its volumes must not go back with it.
- */
-export type Fate = "kept" | "restored" | "gone";
+/** A sandbox is `kept` if it goes on, on whichever node. */
+export type Fate = "kept" | "gone";
 export type FateOf = (sandboxId: string) => Promise<Fate> | Fate;
 
 async function without(document: VolumeDocument, dead: string, heir: string, fateOf: FateOf): Promise<VolumeDocument> {
-  let { generation } = document;
   const holders: VolumeDocument["holders"] = [];
   for (const holder of document.holders) {
     if (holder.server !== dead) {
       holders.push(holder);
       continue;
     }
-    const fate = await fateOf(holder.sandboxId);
-    if (fate !== "gone") holders.push({ ...holder, server: heir });
-    if (fate === "restored" && !holder.readOnly) generation++;
+    if ((await fateOf(holder.sandboxId)) === "kept") holders.push({ ...holder, server: heir });
   }
-  return { ...document, holders, generation, openOn: document.openOn === dead ? undefined : document.openOn };
+  return { ...document, holders, openOn: document.openOn === dead ? undefined : document.openOn };
 }
 
 /** A pause may reach the repository before its volumes do. It has all their layers, so whoever adopts it publishes them. */

@@ -19,7 +19,7 @@ export interface OpenVolume {
   readonly layers: readonly string[];
 }
 
-type Holder = VolumeDocument["holders"][number];
+export type Holder = VolumeDocument["holders"][number];
 type Edited = VolumeDocument | undefined;
 
 /** Who has each volume, in the repository and in this server's records. Unless it says so, a call needs the volume's turn. */

@@ -8,7 +8,7 @@ import type { Workspaces } from "../workspaces/workspaces.ts";
 import { attachVolume } from "./drives.ts";
 import { isVolumeName, volumeNotFound } from "./errors.ts";
 import type { Helpers } from "./helpers.ts";
-import type { Ledger } from "./ledger.ts";
+import type { Holder, Ledger } from "./ledger.ts";
 import { type VolumeDrive, volumeDrivesOf } from "./tenancies.ts";
 
 /** How long a kill or an unmount waits for the repository to hear of it. It is told later in any case. */
@@ -155,9 +155,15 @@ export class VolumeMounts {
     await Promise.allSettled([frozen, this.#workspaces.writeBack(machine)]);
   }
 
-  /** Frees the volumes of a sandbox whose record and machine are gone, also if another server ran it last. */
-  async ended(sandboxId: string, content: Content | undefined): Promise<void> {
-    await Promise.all(volumeDrivesOf(sandboxId, content).map(({ volume }) => this.#release(volume.id, sandboxId)));
+  /**
+   * Frees the volumes of a sandbox whose record and machine are gone, also if another server ran it last. If it `ranHere`
+   * until now, another server has them only because it gave this one up for dead and restored the sandbox.
+   */
+  async ended(sandboxId: string, content: Content | undefined, { ranHere = false } = {}): Promise<void> {
+    const { serverId } = this.#host.store.repository;
+    const goes = (holder: Holder): boolean =>
+      holder.sandboxId === sandboxId && (!ranHere || holder.server === serverId);
+    await Promise.all(volumeDrivesOf(sandboxId, content).map(({ volume }) => this.#release(volume.id, goes)));
   }
 
   async #mountVolume(
@@ -189,10 +195,10 @@ export class VolumeMounts {
     undo.move();
   }
 
-  async #release(id: string, endedSandbox?: string): Promise<void> {
+  async #release(id: string, goes?: (holder: Holder) => boolean): Promise<void> {
     const released = Promise.withResolvers<void>();
     const release = async (): Promise<void> => {
-      if (endedSandbox) await this.#ledger.release(id, ({ sandboxId }) => sandboxId === endedSandbox);
+      if (goes) await this.#ledger.release(id, goes);
       await this.#ledger.releaseEnded(id);
       released.resolve();
     };

@@ -14,6 +14,13 @@ const switching = ({ headers }: IncomingMessage): string[] => [
   headers.upgrade ?? "",
 ];
 
+/** Writes are most of a request's cost, so what arrived in one read, such as a last event and the end, leaves in one. */
+function gatherWrites(socket: Duplex): void {
+  if (socket.writableCorked > 0) return;
+  socket.cork();
+  setImmediate(() => socket.uncork());
+}
+
 /** An answer that has been read to its end. */
 export interface Whole {
   readonly status: number;
@@ -105,6 +112,8 @@ export class Exchange implements Message {
       if (reply.readableLength === 0) client.flushHeaders();
     }
     if (reply.destroyed) return void client.destroy();
+    // Not the response: one that ends while it is corked itself sends its end before its last chunks.
+    reply.on("data", () => gatherWrites(this.request.socket));
     reply.once("close", () => reply.complete || client.destroy()).pipe(client);
   }
 

@@ -135,7 +135,7 @@ export class Gateway implements AsyncDisposable {
     try {
       await (isData ? this.#serveSandbox(exchange) : this.#serveApi(exchange, match));
     } catch (error) {
-      if (!exchange.hasLeft) exchange.answer(this.#explain(error));
+      if (!exchange.hasLeft) exchange.answer(this.#explain(error, request));
     }
     this.#metrics.answered(isData ? "sandbox" : (match?.name ?? "unknown"), exchange.status || 499, startedAt);
   }
@@ -229,9 +229,9 @@ export class Gateway implements AsyncDisposable {
     if ((reply.statusCode ?? 0) < 400) this.#owners.remember(id, node);
   }
 
-  #explain(error: unknown): Whole {
+  #explain(error: unknown, { headers }: IncomingMessage): Whole {
     if (error instanceof Refusal) return error.whole;
-    const body = errorBody(error, this.#options.logger);
+    const body = errorBody(error, this.#options.logger.child({ requestId: headers["x-request-id"] }));
     return asJson(body.code, body, { ...retryHeaders(body), ...RETRY_HEADERS[body.error_code ?? ""] });
   }
 }

@@ -166,6 +166,9 @@ export class Gateway implements AsyncDisposable {
       throw new HttpError(404, `This server has no route ${exchange.method} ${path}.`);
     }
     const { destination, change, parameters } = match;
+    if (destination === "nowhere") {
+      throw new HttpError(404, "Each node has its own. Ask the node itself, or for this gateway's see --metrics-port.");
+    }
     if (destination === "here" && this.#isStopping)
       throw new HttpError(503, "This gateway is stopping.", "SHUTTING_DOWN");
     if (destination === "here") return exchange.answer({ status: 204, headers: [], body: Buffer.alloc(0) });

@@ -3,6 +3,8 @@
 export type Destination =
   /** The gateway answers. */
   | "here"
+  /** It means something only at one node's own address. */
+  | "nowhere"
   /** Every node gives the same answer, or names the node that can. */
   | "any"
   /** The sandbox's owner. */
@@ -34,6 +36,7 @@ type Decision = readonly [routes: readonly string[], destination: Destination, c
 
 const DECISIONS: readonly Decision[] = [
   [["GET /health", "HEAD /health"], "here"],
+  [["GET /metrics"], "nowhere"],
   [["GET /openapi.json"], "any"],
 
   [["POST /sandboxes", "POST /v2/sandboxes", "POST /sandboxes-cold"], "create"],

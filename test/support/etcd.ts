@@ -46,7 +46,8 @@ export class TestEtcd implements AsyncDisposable {
     return `http://127.0.0.1:${this.port}`;
   }
 
-  async launch(): Promise<void> {
+  /** `changes` are flags for this launch. `url` must stay among its addresses. */
+  async launch(changes: Record<string, string> = {}): Promise<void> {
     const peer = `http://127.0.0.1:${this.#peerPort}`;
     const flags = {
       "data-dir": join(this.#directory, "data"),
@@ -57,6 +58,7 @@ export class TestEtcd implements AsyncDisposable {
       "initial-cluster": `default=${peer}`,
       "heartbeat-interval": 20,
       "election-timeout": 200,
+      ...changes,
     };
     const args = Object.entries(flags).map(([name, value]) => `--${name}=${value}`);
     const child = spawn(join(TOOLS, "etcd"), args, { env: {}, stdio: "ignore" });

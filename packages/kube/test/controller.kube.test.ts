@@ -2,6 +2,7 @@
 import { afterAll, beforeAll, describe } from "vitest";
 import { whyNoKubernetes } from "../../../test/support/kube.ts";
 import { claimTests } from "./suites/claims.ts";
+import { discoveryTests } from "./suites/discovery.ts";
 import { World } from "./support/world.ts";
 
 const missing = whyNoKubernetes();
@@ -12,4 +13,5 @@ describe.skipIf(missing)(missing ?? "on a real control plane", () => {
   afterAll(() => world[Symbol.asyncDispose]());
 
   describe("pools and claims", () => claimTests(world));
+  describe("the scheduler's discovery", () => discoveryTests(world));
 });

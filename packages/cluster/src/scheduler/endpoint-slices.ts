@@ -21,6 +21,9 @@ export function endpointSlices(service: string, kubeconfig: string | undefined):
   return async () => {
     const listing = api.listNamespacedEndpointSlice({ namespace, labelSelector: `kubernetes.io/service-name=${name}` });
     const { items } = await within(LIST_MS, listing, () => new Error("Kubernetes does not answer."));
+    const names = items.flatMap(({ ports }) => ports ?? []).map((port) => port.name);
+    if (portName && names.length > 0 && !names.includes(portName))
+      throw new RuntimeError("BAD_REQUEST", `The Service ${name} has no port named ${portName}. Check --node-service.`);
     return items.flatMap(({ endpoints, ports }) => {
       const port = ports?.find((port) => port.name === (portName ?? port.name))?.port;
       if (port === undefined) return [];

@@ -8,7 +8,10 @@ const proseOf = (path: string) => readFileSync(join(root, path), "utf8").replace
 
 const anchorsOf = (path: string) =>
   Array.from(proseOf(path).matchAll(/^#+ (.+)$/gm), ([, title]) =>
-    title.toLowerCase().replace(/[^\w -]/g, "").replaceAll(" ", "-"),
+    title
+      .toLowerCase()
+      .replace(/[^\w -]/g, "")
+      .replaceAll(" ", "-"),
   );
 
 const linksOf = (page: string) =>
@@ -20,9 +23,17 @@ const linksOf = (page: string) =>
 test("every link in the manual leads to a page and a heading", () => {
   const isBroken = ({ path, anchor }: ReturnType<typeof linksOf>[number]) =>
     !existsSync(join(root, path)) || (anchor !== undefined && !anchorsOf(path).includes(anchor));
-  expect(pages.flatMap((page) => linksOf(page).filter(isBroken).map((link) => ({ page, ...link })))).toEqual([]);
+  expect(
+    pages.flatMap((page) =>
+      linksOf(page)
+        .filter(isBroken)
+        .map((link) => ({ page, ...link })),
+    ),
+  ).toEqual([]);
 });
 
 test("the README links to every page", () => {
-  expect(linksOf("README.md").map(({ path }) => path)).toEqual(expect.arrayContaining(pages.filter((page) => page.startsWith("docs/"))));
+  expect(linksOf("README.md").map(({ path }) => path)).toEqual(
+    expect.arrayContaining(pages.filter((page) => page.startsWith("docs/"))),
+  );
 });

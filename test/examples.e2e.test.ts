@@ -1,12 +1,16 @@
 // The data analysis needs the interpreter's template, and runs in interpreter.e2e.test.ts.
 import { once } from "node:events";
+import { readFileSync } from "node:fs";
 import { createServer } from "node:http";
 import type { AddressInfo } from "node:net";
 import { join } from "node:path";
 import { json } from "node:stream/consumers";
 import { Sandbox } from "e2b";
 import { afterAll, beforeAll, expect, test } from "vitest";
+import { ensureBaseImage } from "../packages/runtime/src/host/base-image.ts";
+import { defaultCacheDirectory } from "../packages/runtime/src/host/cache.ts";
 import { sh } from "./support/guests.ts";
+import { processesOf } from "./support/leftovers.ts";
 import { output } from "./support/run.ts";
 import { TestServer } from "./support/server.ts";
 
@@ -49,4 +53,29 @@ test("the rollouts keep the best of eight forks, and nothing else", async () => 
   const [kept] = valuesOf("kept");
   expect(await server.get("/v2/sandboxes")).toMatchObject([{ sandboxID: kept, state: "paused" }]);
   expect(Number(await sh(await Sandbox.connect(kept, server.sdk), "python task.py score"))).toBe(Math.min(...scores));
+});
+
+// Last, as they stop the server.
+test("the README's examples do what it says", async () => {
+  const cwd = join(import.meta.dirname, "..");
+  const blocks = Array.from(
+    readFileSync(join(cwd, "README.md"), "utf8").matchAll(/^```\w+\n(.*?)^```/gms),
+    ([, code]) => code,
+  );
+  const [scripts, serve, program, commands, ...others] = blocks;
+  // These two ran already: the first to get here, and the second as this file's server.
+  expect([scripts, serve, others]).toEqual([
+    expect.stringMatching(/^npm run demo .*\nnpm test /),
+    expect.stringMatching(/^sudo bin\/varve serve +#/),
+    [],
+  ]);
+  await server.killAll();
+  const env = { ...server.env, VARVE_DATA_DIR: server.directory };
+  expect(await output(process.execPath, ["--input-type=module", "--eval", program], { cwd, env })).toBe("42");
+
+  // Tests reach no public registry, so another image with Python stands in.
+  const image = await ensureBaseImage({ directory: defaultCacheDirectory(), report: () => {} });
+  const script = commands.replace("python:3.13-slim", `oci:${image}`).replaceAll("sudo ", "");
+  expect(await output("sh", ["-ec", script], { cwd, env })).toMatch(/^42\nStopped. Sandboxes paused: 2.$/m);
+  expect(processesOf(server.directory)).toEqual([]);
 });

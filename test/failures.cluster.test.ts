@@ -1,4 +1,6 @@
 // One cluster goes through all of these in turn, since starting one costs more than most of them.
+import { readFile } from "node:fs/promises";
+import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { Sandbox, Volume } from "e2b";
 import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
@@ -58,6 +60,8 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
       expect(code).toBe(404);
       return message;
     });
+  const hasCopied = ({ server }: TestNode, keyName: string) =>
+    eventually(async () => expect(await readFile(join(server.directory, "keys.json"), "utf8")).toMatch(keyName));
   const rejoined = (node: TestNode) =>
     eventually(async () => {
       expect((await statuses())[node.name]).toBe("ready");
@@ -156,6 +160,7 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     const [running, paused] = await Promise.all([createOn(cluster.nodes[1]), createOn(cluster.nodes[2])]);
     await Promise.all([running.files.write("mark", "on"), pauseSafely(paused)]);
     const viaOther = await through(other, running);
+    await hasCopied(cluster.nodes[1], cluster.nodes[0].name);
     await Promise.all([cluster.etcd.stop(), one.service.signal("SIGKILL")]);
     // Long enough for every lease and permit to have run out, and for one node to restart meanwhile.
     await Promise.all([setTimeout(LEASE_MS + 1000), cluster.nodes[1].server.crashAndRestart()]);
@@ -270,8 +275,10 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     expect(await salvaged.files.read("mark")).toBe("only here");
   });
 
-  test("nodes put their sandboxes back into an etcd that has lost everything", async () => {
+  test("nodes put their sandboxes and the keys back into an etcd that has lost everything", async () => {
     const sandbox = await createOn(cluster.nodes[0]);
+    const { key: apiKey } = await (await one.request("POST", "/varve/keys", { team: "survivors" })).json();
+    await hasCopied(cluster.nodes[0], "survivors");
     await cluster.etcd.stop({ wipe: true });
     await cluster.etcd.launch();
     await eventually(async () =>
@@ -279,5 +286,6 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     );
     await eventually(() => pauseSafely(sandbox));
     expect(await sh(await eventually(() => through(other, sandbox)), "hostname")).toBe(sandbox.sandboxId);
+    expect(await eventually(() => Sandbox.list({ ...one.sdk, apiKey }).nextItems())).toEqual([]);
   });
 });

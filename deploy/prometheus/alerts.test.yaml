@@ -85,12 +85,30 @@ tests:
               summary: More than 5% of creates, pauses, resumes, snapshots and forks fail.
   - interval: 1m
     input_series:
-      - { series: 'varve_operation_seconds_bucket{job="varve", instance="bad", operation="resume", outcome="ok", le="1"}', values: 0+5x60 }
-      - { series: 'varve_operation_seconds_bucket{job="varve", instance="bad", operation="resume", outcome="ok", le="10"}', values: 0+10x60 }
-      - { series: 'varve_operation_seconds_bucket{job="varve", instance="bad", operation="resume", outcome="ok", le="+Inf"}', values: 0+10x60 }
-      - { series: 'varve_operation_seconds_bucket{job="varve", instance="good", operation="resume", outcome="ok", le="1"}', values: 0+10x60 }
-      - { series: 'varve_operation_seconds_bucket{job="varve", instance="good", operation="resume", outcome="ok", le="10"}', values: 0+10x60 }
-      - { series: 'varve_operation_seconds_bucket{job="varve", instance="good", operation="resume", outcome="ok", le="+Inf"}', values: 0+10x60 }
+      - {
+          series: 'varve_operation_seconds_bucket{job="varve", instance="bad", operation="resume", outcome="ok", le="1"}',
+          values: 0+5x60,
+        }
+      - {
+          series: 'varve_operation_seconds_bucket{job="varve", instance="bad", operation="resume", outcome="ok", le="10"}',
+          values: 0+10x60,
+        }
+      - {
+          series: 'varve_operation_seconds_bucket{job="varve", instance="bad", operation="resume", outcome="ok", le="+Inf"}',
+          values: 0+10x60,
+        }
+      - {
+          series: 'varve_operation_seconds_bucket{job="varve", instance="good", operation="resume", outcome="ok", le="1"}',
+          values: 0+10x60,
+        }
+      - {
+          series: 'varve_operation_seconds_bucket{job="varve", instance="good", operation="resume", outcome="ok", le="10"}',
+          values: 0+10x60,
+        }
+      - {
+          series: 'varve_operation_seconds_bucket{job="varve", instance="good", operation="resume", outcome="ok", le="+Inf"}',
+          values: 0+10x60,
+        }
     alert_rule_test:
       - eval_time: 40m
         alertname: VarveStartsSlow
@@ -220,12 +238,30 @@ tests:
               summary: A gateway knows nodes that do not answer.
   - interval: 1m
     input_series:
-      - { series: 'varve_gateway_answer_seconds_count{job="varve", instance="bad", route="POST /sandboxes", status="503"}', values: 0+1x60 }
-      - { series: 'varve_gateway_answer_seconds_count{job="varve", instance="bad", route="POST /sandboxes", status="201"}', values: 0+9x60 }
-      - { series: 'varve_gateway_answer_seconds_count{job="varve", instance="bad", route="sandbox", status="502"}', values: 0x60 }
-      - { series: 'varve_gateway_answer_seconds_count{job="varve", instance="good", route="POST /sandboxes", status="503"}', values: 0x60 }
-      - { series: 'varve_gateway_answer_seconds_count{job="varve", instance="good", route="POST /sandboxes", status="201"}', values: 0+9x60 }
-      - { series: 'varve_gateway_answer_seconds_count{job="varve", instance="good", route="sandbox", status="502"}', values: 0+9x60 }
+      - {
+          series: 'varve_gateway_answer_seconds_count{job="varve", instance="bad", route="POST /sandboxes", status="503"}',
+          values: 0+1x60,
+        }
+      - {
+          series: 'varve_gateway_answer_seconds_count{job="varve", instance="bad", route="POST /sandboxes", status="201"}',
+          values: 0+9x60,
+        }
+      - {
+          series: 'varve_gateway_answer_seconds_count{job="varve", instance="bad", route="sandbox", status="502"}',
+          values: 0x60,
+        }
+      - {
+          series: 'varve_gateway_answer_seconds_count{job="varve", instance="good", route="POST /sandboxes", status="503"}',
+          values: 0x60,
+        }
+      - {
+          series: 'varve_gateway_answer_seconds_count{job="varve", instance="good", route="POST /sandboxes", status="201"}',
+          values: 0+9x60,
+        }
+      - {
+          series: 'varve_gateway_answer_seconds_count{job="varve", instance="good", route="sandbox", status="502"}',
+          values: 0+9x60,
+        }
     alert_rule_test:
       - eval_time: 40m
         alertname: VarveGatewayErrors
@@ -248,10 +284,22 @@ tests:
               summary: No controller holds the Lease, so nothing is reconciled.
   - interval: 1m
     input_series:
-      - { series: 'varve_controller_reconcile_duration_seconds_count{job="varve", instance="bad", outcome="failed"}', values: 0+5x60 }
-      - { series: 'varve_controller_reconcile_duration_seconds_count{job="varve", instance="bad", outcome="conflict"}', values: 0+5x60 }
-      - { series: 'varve_controller_reconcile_duration_seconds_count{job="varve", instance="good", outcome="failed"}', values: 0x60 }
-      - { series: 'varve_controller_reconcile_duration_seconds_count{job="varve", instance="good", outcome="conflict"}', values: 0+5x60 }
+      - {
+          series: 'varve_controller_reconcile_duration_seconds_count{job="varve", instance="bad", outcome="failed"}',
+          values: 0+5x60,
+        }
+      - {
+          series: 'varve_controller_reconcile_duration_seconds_count{job="varve", instance="bad", outcome="conflict"}',
+          values: 0+5x60,
+        }
+      - {
+          series: 'varve_controller_reconcile_duration_seconds_count{job="varve", instance="good", outcome="failed"}',
+          values: 0x60,
+        }
+      - {
+          series: 'varve_controller_reconcile_duration_seconds_count{job="varve", instance="good", outcome="conflict"}',
+          values: 0+5x60,
+        }
     alert_rule_test:
       - eval_time: 40m
         alertname: VarveControllerFailing

@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { DatabaseSync } from "node:sqlite";
 import { expect, test } from "vitest";
 import { Database } from "../src/store/database.ts";
+import { MIGRATIONS } from "../src/store/schema.ts";
 
 const scratch = () => mkdtempDisposableSync(join(tmpdir(), "varve-records-"));
 
@@ -24,6 +25,24 @@ test("records are private, last through a reopening, and keep nothing of a faile
   using database = new Database(path);
   expect(database.meta("kept")).toBe("yes");
 });
+
+test.each(MIGRATIONS.slice(1).map((_, index) => index + 1))(
+  "records of format %i are migrated, with what they held",
+  (version) => {
+    using directory = scratch();
+    const path = join(directory.path, "records");
+    {
+      using earlier = new DatabaseSync(path);
+      earlier.exec(`${MIGRATIONS.slice(0, version).join(";")}; pragma user_version = ${version}`);
+      earlier.exec("insert into blobs (id, kind, digest, used_at) values ('kept', 'disk', 'sha256:00', 1)");
+    }
+    using database = new Database(path);
+    expect(database.get("pragma user_version")).toEqual({ user_version: MIGRATIONS.length });
+    expect(database.all("select id, digest, chunks from blobs")).toEqual([
+      { id: "kept", digest: "sha256:00", chunks: null },
+    ]);
+  },
+);
 
 test("records from a later release, and damaged ones, are refused with the mend", () => {
   using directory = scratch();

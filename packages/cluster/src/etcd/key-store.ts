@@ -28,6 +28,10 @@ export class EtcdKeyStore implements KeyStore, AsyncDisposable {
     return Promise.all([this.#keys.ready, this.#quotas.ready]);
   }
 
+  get listed(): boolean {
+    return this.#keys.listed && this.#quotas.listed;
+  }
+
   get keys(): ReadonlyMap<string, KeyRecord> {
     return this.#keys.values;
   }

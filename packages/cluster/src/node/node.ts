@@ -1,14 +1,12 @@
 import { hostname } from "node:os";
-import { join } from "node:path";
 import type { Front } from "@varve/e2b-api";
 import type { ClusterLink } from "@varve/e2b-api/cluster";
-import { FileKeyStore, type KeyStore, recordOfServerKey } from "@varve/e2b-api/keys";
+import { recordOfServerKey } from "@varve/e2b-api/keys";
 import { Background, type Runtime, RuntimeError } from "@varve/runtime";
 import type { Logger } from "pino";
 import type { Registry } from "prom-client";
 import { type ClusterAccess, tokenCheck } from "../access.ts";
 import { Etcd } from "../etcd/etcd.ts";
-import { EtcdKeyStore } from "../etcd/key-store.ts";
 import { Mirror } from "../etcd/mirror.ts";
 import type { EtcdSettings } from "../etcd/settings.ts";
 import { clusterLink, gatewayHandlers } from "../gateway/node-side.ts";
@@ -20,6 +18,7 @@ import { NodeClient } from "./calls.ts";
 import { type Handlers, NodeFront } from "./front.ts";
 import { addMembershipMetrics } from "./metrics.ts";
 import { Mover } from "./mover.ts";
+import { NodeKeys } from "./node-keys.ts";
 import { Presence } from "./presence.ts";
 import { Reaper } from "./reaper.ts";
 import { Seat } from "./seat.ts";
@@ -48,13 +47,12 @@ export interface NodeOptions {
 
 /** Makes a runtime one node of a cluster. Disposal leaves its sandboxes its own, for a restart to carry on with. */
 export class ClusterNode implements AsyncDisposable {
-  readonly keys: KeyStore;
+  readonly keys: NodeKeys;
   readonly front: Front;
   readonly link: ClusterLink;
   readonly #resources = new AsyncDisposableStack();
   readonly #presence: Presence;
   readonly #announcer: Announcer;
-  readonly #keysRead: Promise<unknown>;
   readonly #seat: Seat;
   readonly #runtime: Runtime;
   readonly #mover: Mover;
@@ -79,7 +77,9 @@ export class ClusterNode implements AsyncDisposable {
     const bindings = new Bindings(seat);
     const hasQuota = (team: string): boolean => keys.quotas.has(team);
     const use = new TeamUse({ seat, sandboxes: runtime.sandboxes, background, hasQuota });
-    const keys = resources.use(new EtcdKeyStore(etcd, (team) => use.changed(team, { quota: true })));
+    const keys = resources.use(
+      new NodeKeys(seat, background, dataDirectory, (team) => use.changed(team, { quota: true })),
+    );
     const mover = new Mover({ runtime, seat, client, background, logger });
     const isDraining = (): boolean => mover.draining || !this.#accepting;
     const describe = (): NodeRecord => ({ id, name, url, labels, vmm: runtime.cluster.vmm, draining: isDraining() });
@@ -91,9 +91,7 @@ export class ClusterNode implements AsyncDisposable {
       announcements: (lease) => announcer.writes(lease),
       onPermitEnd: options.disconnect,
       onSeated: async (first) => {
-        const own = recordOfServerKey(options.apiKey, `node ${name}`);
-        if (first) await keys.adopt(await FileKeyStore.open(join(dataDirectory, "keys.json")));
-        await keys.adopt({ keys: new Map([[own.id, own]]), quotas: new Map() });
+        await keys.offer(recordOfServerKey(options.apiKey, `node ${name}`), first);
         for (const team of keys.quotas.keys()) use.changed(team);
       },
     });
@@ -150,7 +148,6 @@ export class ClusterNode implements AsyncDisposable {
     this.link = clusterLink({ nodeId: id, etcd, client, isToken, isDraining: () => mover.draining });
     addMembershipMetrics(options.registry, { isConnected: () => seat.connected, isDraining: () => mover.draining });
     this.keys = keys;
-    this.#keysRead = keys.ready;
     this.#seat = seat;
     this.#runtime = runtime;
     this.#mover = mover;
@@ -165,8 +162,9 @@ export class ClusterNode implements AsyncDisposable {
 
   /** Waits for etcd, unless the node was a member before. Until `accept`, schedulers give it no work. */
   async join(): Promise<void> {
+    await this.keys.load();
     await this.#presence.start();
-    if (this.#seat.connected) await this.#keysRead;
+    if (this.#seat.connected) await this.keys.ready;
   }
 
   async accept(): Promise<void> {

@@ -87,6 +87,10 @@ export class FileKeyStore implements KeyStore {
     });
   }
 
+  replace(contents: Contents): Promise<void> {
+    return this.#change((next) => Object.assign(next, contents));
+  }
+
   #change(edit: (contents: Contents) => void): Promise<void> {
     const change = this.#lastChange.then(async () => {
       const next = { keys: new Map(this.keys), quotas: new Map(this.quotas) };

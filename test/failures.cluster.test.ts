@@ -200,23 +200,20 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
       ...[paused, resumed, restored].map((sandbox) => sandbox.files.write("mark", "safe")),
       sh(writer, "echo safe >/data/log"),
     ]);
-    const [{ snapshotId }] = await Promise.all([paused.createSnapshot(), restored.createSnapshot()]);
+    await restored.createSnapshot();
     await Promise.all([paused, resumed, writer].map(pauseSafely));
     await through(dead.server, resumed);
     const [oldRestored, oldWriter] = await Promise.all([through(cut.server, restored), through(cut.server, writer)]);
-    await restored.files.write("mark", "unsafe");
+    await Promise.all([
+      restored.files.write("mark", "unsafe"),
+      sh(oldWriter, "echo stale >>/data/log; sync /data/log"),
+    ]);
 
     await Promise.all([dead.server.signal("SIGKILL"), cut.cutOff("all")]);
     for (const { pid } of vmsOf(dead.server.directory)) process.kill(pid, "SIGKILL");
     const lastAnswerOfOld = probe(oldRestored);
-    await sh(oldWriter, "echo stale >>/data/log; sync /data/log");
 
-    // These need not wait until anyone is given up.
-    expect(await (await through(one, paused)).files.read("mark")).toBe("safe");
-    expect((await statuses())[dead.name]).not.toBe("fenced");
-    expect(await (await Sandbox.create(snapshotId, other.sdk)).files.read("mark")).toBe("safe");
     expect((await describeOf(bare)).code).toBe(503);
-    const joining = cluster.addNode();
 
     await eventually(async () => expect(await ownerOf(restored)).toMatch(new RegExp(`^(?!${cut.id})`)));
     const takenAt = performance.now();
@@ -226,13 +223,15 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     const name = `lost-${resumed.sandboxId}`;
     expect(await reasonOfLoss(resumed)).toMatch(name);
     expect(await (await eventually(() => Sandbox.create(name, one.sdk))).files.read("mark")).toBe("safe");
+    expect((await describeOf(paused)).nodeID).toBe(survivor.id);
+    expect(await (await through(other, paused)).files.read("mark")).toBe("safe");
     await reasonOfLoss(writer);
     const heir = await eventually(() => createOn(survivor, { volumeMounts: { "/data": volume } }));
     await sh(heir, "echo heir >>/data/log");
     await heir.kill();
 
-    await cut.reconnect();
-    await Promise.all([rejoined(cut), joining.then(rejoined)]);
+    await Promise.all([cut.reconnect(), dead.server.launch()]);
+    await Promise.all([rejoined(cut), rejoined(dead)]);
     expect(await lastAnswerOfOld()).toBeLessThan(takenAt);
     expect(vmsOf(cut.server.directory)).toEqual([]);
     expect(await sh(await createOn(cut, { volumeMounts: { "/data": volume } }), "cat /data/log")).toBe("safe\nheir");
@@ -287,5 +286,18 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     await eventually(() => pauseSafely(sandbox));
     expect(await sh(await eventually(() => through(other, sandbox)), "hostname")).toBe(sandbox.sandboxId);
     expect(await eventually(() => Sandbox.list({ ...one.sdk, apiKey }).nextItems())).toEqual([]);
+  });
+
+  test("a node joins with no restart of anything, and what it published is usable the moment it dies", async () => {
+    // It is never given up, however slow this test is.
+    const node = await cluster.addNode(["--node-timeout", "1h"]);
+    const sandbox = await createOn(node);
+    await sandbox.files.write("mark", "safe");
+    const { snapshotId } = await sandbox.createSnapshot();
+    await pauseSafely(sandbox);
+    await node.server.signal("SIGKILL");
+    expect(await (await through(other, sandbox)).files.read("mark")).toBe("safe");
+    expect(await (await Sandbox.create(snapshotId, one.sdk)).files.read("mark")).toBe("safe");
+    expect((await one.request("GET", "/v2/sandboxes")).headers.get("x-varve-missing-nodes")).toBe(node.id);
   });
 });

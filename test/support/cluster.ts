@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { NetworkNamespace } from "@varve/native";
 import { freePort } from "../../packages/oci-lazy/test/support/registry.ts";
 import { TestEtcd } from "./etcd.ts";
-import { BUCKET, Minio } from "./minio.ts";
+import { Minio } from "./minio.ts";
 import { entering, shell, TestNetwork } from "./network.ts";
 import { type Outcome, run, VARVE } from "./run.ts";
 import { TestServer } from "./server.ts";
@@ -93,9 +93,8 @@ export class TestCluster implements AsyncDisposable {
     return cluster;
   }
 
-  /** As its nodes and gateways reach it. */
   get etcdUrl(): string {
-    return `http://${this.#hub}:${this.etcd.port}`;
+    return this.etcd.url;
   }
 
   get logs(): string {
@@ -106,7 +105,7 @@ export class TestCluster implements AsyncDisposable {
   async addNode(args: readonly string[] = []): Promise<TestNode> {
     const name = `node-${++this.#named}`;
     const { host, port, launcher, namespace } = await this.#place();
-    const repository = `s3://${BUCKET}/${PREFIX}?endpoint=http://${this.#hub}:${this.minio.port}`;
+    const repository = this.minio.repository(PREFIX);
     const flags = { host, port, repository, etcd: this.etcdUrl, "node-name": name };
     const server = await TestServer.start({
       args: [
@@ -183,13 +182,10 @@ export class TestCluster implements AsyncDisposable {
     await using _rest = this.#resources;
     // A data directory that still has VMs is opened by this process, which must look for S3's keys nowhere else.
     Object.assign(process.env, this.minio.env);
+    if (this.#network) await Promise.all(this.nodes.map((node) => node.reconnect()));
     const ended = this.#processes.splice(0).map((one) => one[Symbol.asyncDispose]());
     await Promise.allSettled(ended);
     await Promise.all(ended);
-  }
-
-  get #hub(): string {
-    return this.#network ? `${SUBNET}.1` : "127.0.0.1";
   }
 
   async #buildBridge(): Promise<void> {
@@ -197,7 +193,6 @@ export class TestCluster implements AsyncDisposable {
     this.#network = network;
     this.#directory = this.#resources.use(await mkdtempDisposable(join(tmpdir(), "varve-cluster-"))).path;
     await shell(network.host, `ip link add br0 type bridge; ip address add ${SUBNET}.1/24 dev br0; ip link set br0 up`);
-    for (const { port } of [this.etcd, this.minio]) network.bring(network.host, port);
   }
 
   async #place(): Promise<Place> {
@@ -210,6 +205,8 @@ export class TestCluster implements AsyncDisposable {
     const veth = `ip link add v${number} type veth peer eth0 netns ${namespace.path}`;
     await shell(network.host, `${veth}; ip link set v${number} master br0 up`);
     await shell(namespace, `ip address add ${host}/24 dev eth0; ip link set lo up; ip link set eth0 up`);
+    // On loopback there as here, since this process may open a data directory, which remembers the address.
+    for (const { port } of [this.etcd, this.minio]) network.bring(namespace, port);
     return { host, port: await network.expose(host), launcher: entering(namespace), namespace };
   }
 }

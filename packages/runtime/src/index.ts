@@ -1,3 +1,4 @@
+export type { RuntimeOptions } from "./assembly.ts";
 export { Background } from "./async/background.ts";
 export { KeyedQueue } from "./async/keyed-queue.ts";
 export { within } from "./async/settle.ts";
@@ -19,7 +20,7 @@ export { bandwidthSchema, type NetworkPolicy, networkPolicySchema } from "./netw
 export type { NetworkSettings } from "./network/settings.ts";
 export type { NodeInfo } from "./node-info.ts";
 export type { ExpiryPolicy } from "./repository/expiry.ts";
-export { Runtime, type RuntimeOptions, type Usage } from "./runtime.ts";
+export { Runtime, type Usage } from "./runtime.ts";
 export type { Collection } from "./snapshots/collector.ts";
 export type { Library } from "./snapshots/library.ts";
 export type { LogEntry } from "./store/logs.ts";

@@ -142,7 +142,7 @@ export class ClusterNode implements AsyncDisposable {
         return await announcer.announce().then(() => ({}));
       },
       take: ({ sandbox }) => runtime.cluster.take(sandbox).then(() => ({})),
-      fork: ({ seed, count, timeoutMs }) => runtime.sandboxes.forkFrom(seed, count, timeoutMs),
+      fork: ({ seed, count, timeoutMs }) => runtime.cluster.forkFrom(seed, count, timeoutMs),
     };
     this.front = new NodeFront({ seat, logger, handlers, peers, isToken, mayAnswer: () => presence.mayAnswer });
     this.link = clusterLink({ nodeId: id, etcd, client, isToken, isDraining: () => mover.draining });

@@ -1,14 +1,14 @@
 // The bodies of the template routes' replies.
+
 import { createHash } from "node:crypto";
 import type { BuildInfo, BuildLogEntry, SnapshotInfo } from "@varve/runtime";
 import { z } from "zod";
+import { iso, time } from "../control/views.ts";
 import { ENVD_VERSION } from "../envd/index.ts";
 import type { Template } from "./lookup.ts";
 
 export const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;
 
-const iso = (time: number): string => new Date(time).toISOString();
-const time = z.iso.datetime();
 const texts = z.array(z.string());
 export const statusSchema = z.enum(["waiting", "building", "ready", "error"]);
 const resources = { cpuCount: z.int(), memoryMB: z.int(), diskSizeMB: z.int(), envdVersion: z.string() };

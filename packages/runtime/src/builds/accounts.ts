@@ -1,7 +1,9 @@
 // Adds users by editing the guest's files, since an image need not have useradd.
+
 import { codeOf, RuntimeError } from "../errors.ts";
 import type { Owner } from "../guest/directories.ts";
 import type { Guest } from "../guest/index.ts";
+import { ifExists } from "../host/files.ts";
 import { type CommandOptions, runCommand } from "./commands.ts";
 import { stageEntries } from "./copy/stage-files.ts";
 import { writeEntries, writeText } from "./copy/writer.ts";
@@ -39,17 +41,12 @@ elif has pacman; then pacman -Sy --noconfirm $(packages iproute2 procps-ng)
 fi
 echo; echo "Missing: $(missing)"`;
 
-const unlessMissing = (error: unknown): undefined => {
-  if (codeOf(error) === "ENOENT") return undefined;
-  throw error;
-};
-
 const exists = async (guest: Guest, path: string): Promise<boolean> =>
-  (await guest.files.stat(path).catch(unlessMissing)) !== undefined;
+  (await ifExists(guest.files.stat(path))) !== undefined;
 
 /** A file of lines of fields, such as /etc/passwd. It is read as Latin-1, so that any bytes go back as they were. */
 async function openTable(guest: Guest, path: string): Promise<{ rows: string[][]; save(): Promise<void> } | undefined> {
-  await using file = await guest.files.open(path).catch(unlessMissing);
+  await using file = await ifExists(guest.files.open(path));
   if (!file) return undefined;
   if ((file.size ?? Infinity) > FILE_BYTES_MAX) throw new RuntimeError("BAD_REQUEST", `${path} is over 1 MiB.`);
   const lines = Buffer.concat(await Array.fromAsync(file.read()))
@@ -107,7 +104,7 @@ export async function ensureUser(guest: Guest, spelling: string): Promise<void> 
 /** What E2B gives every template: `user`, who may use sudo, and a few tools. It gives a warning for what it cannot add. */
 export async function provision(guest: Guest, given: CommandOptions): Promise<string[]> {
   const options = { ...given, user: "root", cwd: "/", timeoutMs: INSTALL_MS };
-  const outcome = await runCommand(guest, ["/bin/sh", "-c", INSTALL], options).catch(unlessMissing);
+  const outcome = await ifExists(runCommand(guest, ["/bin/sh", "-c", INSTALL], options));
   await ensureUser(guest, "user");
   await writeText(guest, "/etc/sudoers.d/user", "user ALL=(ALL:ALL) NOPASSWD: ALL\n", 0o440);
   const listed = /^Missing:(.*)$/m.exec(outcome?.tail ?? "")?.[1].split(" ") ?? TOOLS;

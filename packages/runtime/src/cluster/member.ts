@@ -1,6 +1,8 @@
 import { isDeepStrictEqual } from "node:util";
 import pLimit from "p-limit";
 import { ID_PATTERN } from "../ids.ts";
+import type { SandboxInfo } from "../info.ts";
+import { forkFromSeed } from "../lifecycle/branching.ts";
 import { salvage } from "../lifecycle/loss.ts";
 import { sandboxMoved, sandboxNotFound } from "../lifecycle/states.ts";
 import { inTurn, recordOf, type TurnParts } from "../lifecycle/turns.ts";
@@ -164,6 +166,11 @@ export class Member {
   restoredIds(): string[] {
     const { host, transitions } = this.#parts;
     return transitions.residents.shelved().filter((id) => host.store.ownership.holdingOf(id)?.restoreUntil);
+  }
+
+  /** Starts children of another node's fork, and gives those that started. */
+  forkFrom(seed: string, count: number, timeoutMs: number): Promise<SandboxInfo[]> {
+    return forkFromSeed(this.#parts, seed, count, timeoutMs);
   }
 
   /** Takes a published pause, and resumes it if it was only shelved. */

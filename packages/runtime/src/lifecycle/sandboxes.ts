@@ -1,17 +1,13 @@
-import { type Fork, readSeed, spreadFork } from "../cluster/forks.ts";
-import { blobsOf, type Content } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
-import { newId } from "../ids.ts";
-import { describeSandbox, describeSnapshot, type SandboxInfo, type SnapshotInfo } from "../info.ts";
-import type { StageTimer } from "../metrics/operations.ts";
+import { describeSandbox, type SandboxInfo, type SnapshotInfo } from "../info.ts";
 import type { Settings } from "../model.ts";
 import type { NetworkPolicy } from "../network/policy.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import type { LogEntry } from "../store/logs.ts";
-import { checkedName } from "../store/names.ts";
 import type { SandboxQuery, SandboxRecord } from "../store/sandbox-records.ts";
 import type { VolumeMount } from "../volumes/mounts.ts";
+import { type ForkOptions, forkSandbox, type SnapshotOptions, takeSnapshot } from "./branching.ts";
 import {
   type ColdRequest,
   type CreateRequest,
@@ -20,14 +16,12 @@ import {
   createFromSnapshot,
 } from "./creation.ts";
 import type { Extension, ExtensionParams } from "./extension.ts";
-import { childSettings, withResolvedNames } from "./identity.ts";
 import type { MetricsSample } from "./journal.ts";
 import type { Monitor } from "./monitor.ts";
 import type { Quota } from "./quotas.ts";
 import { checkAllowed, sandboxNotFound, sandboxPaused } from "./states.ts";
 import { inTurn, recordOf } from "./turns.ts";
 
-export const FORK_CHILDREN_MAX = 100;
 /** The time that a sandbox gets when traffic wakes it. */
 const WAKE_TIMEOUT_MS = 300_000;
 
@@ -38,8 +32,6 @@ export interface ResumeOptions {
   /** By default what it was. */
   readonly onTimeout?: Settings["onTimeout"];
 }
-
-type ForkOptions = Pick<Fork, "count" | "timeoutMs">;
 
 interface Parts extends CreationParts {
   readonly publisher: Publisher;
@@ -238,78 +230,13 @@ export class Sandboxes {
   }
 
   /** The sandbox runs on. A name moves from the snapshot that had it. */
-  async snapshot(
-    id: string,
-    options: { readonly name?: string; readonly memory?: boolean } = {},
-  ): Promise<SnapshotInfo> {
-    const { host, transitions, publisher } = this.#parts;
-    const { snapshots, ownership } = host.store;
-    const name = options.name === undefined ? undefined : checkedName(options.name);
-    return inTurn(this.#parts, "snapshot", id, async (record) => {
-      const head = { id: newId(), kind: "snapshot", sandboxId: id, durability: "captured", offered: false } as const;
-      // What another node would restore: the same layers, with the sandbox's settings.
-      const checkpointId = ownership.restores(record) ? newId() : undefined;
-      let info: SnapshotInfo | undefined;
-      const commit = (content: Content): void => {
-        const snapshot = { ...head, team: record.settings.team, createdAt: Date.now(), content };
-        snapshots.insert(snapshot);
-        if (checkpointId) snapshots.insert({ ...snapshot, id: checkpointId, kind: "pause", team: undefined });
-        if (name !== undefined) snapshots.bind(name, snapshot.id);
-        info = describeSnapshot(host.store, publisher, snapshot);
-      };
-      await host.operations.time("snapshot", (timed) =>
-        transitions.capture(record, { memory: options.memory ?? true, wholeDisk: true, timed }, commit),
-      );
-      publisher.enqueue(head.id);
-      transitions.journal.log(id, "Snapshot taken", { fields: { snapshot: head.id } });
-      return info;
-    });
+  snapshot(id: string, options: SnapshotOptions = {}): Promise<SnapshotInfo> {
+    return takeSnapshot(this.#parts, id, options);
   }
 
   /** Captures the sandbox once, and gives the outcome of each child's start. The parent runs on. */
   fork(id: string, options: ForkOptions): Promise<PromiseSettledResult<SandboxInfo>[]> {
-    return this.#parts.host.operations.time("fork", (timed) => this.#fork(id, options, timed));
-  }
-
-  async #fork(id: string, options: ForkOptions, timed: StageTimer): Promise<PromiseSettledResult<SandboxInfo>[]> {
-    const { host, transitions } = this.#parts;
-    const { count, timeoutMs } = options;
-    if (!Number.isInteger(count) || count < 1 || count > FORK_CHILDREN_MAX) {
-      throw new RuntimeError("BAD_REQUEST", `A fork has 1 to ${FORK_CHILDREN_MAX} children.`);
-    }
-    using lease = host.store.blobs.lease();
-    const { content, settings } = await inTurn(this.#parts, "fork", id, async (record) => {
-      let captured: Content | undefined;
-      await transitions.capture(record, { memory: true, wholeDisk: false, timed }, (content) => {
-        host.store.blobs.pin(lease.id, blobsOf(content));
-        captured = content;
-      });
-      transitions.journal.log(id, "Sandbox forked", { fields: { children: `${count}` } });
-      const { link } = transitions.residents.machineOf(id).footprint;
-      return captured && { content: captured, settings: withResolvedNames(record.settings, link) };
-    });
-    const fork = { content, settings, count, timeoutMs };
-    return await timed("children", () => spreadFork(host, fork, (count) => this.#startChildren({ ...fork, count })));
-  }
-
-  /** Starts children of another node's fork, and gives those that started. */
-  async forkFrom(seed: string, count: number, timeoutMs: number): Promise<SandboxInfo[]> {
-    using lease = this.#parts.host.store.blobs.lease();
-    const fork = {
-      ...(await readSeed(this.#parts, seed, lease)),
-      count: Math.min(count, FORK_CHILDREN_MAX),
-      timeoutMs,
-    };
-    return (await this.#startChildren(fork)).flatMap((child) => (child.status === "fulfilled" ? [child.value] : []));
-  }
-
-  #startChildren({ content, settings, count, timeoutMs }: Fork): Promise<PromiseSettledResult<SandboxInfo>[]> {
-    const { host, transitions } = this.#parts;
-    const startChild = (): Promise<SandboxInfo> =>
-      host.operations.time("fork_child", async (timed) =>
-        this.#described(await transitions.create({ content, settings: childSettings(settings), timeoutMs, timed })),
-      );
-    return Promise.allSettled(Array.from({ length: count }, startChild));
+    return this.#parts.host.operations.time("fork", (timed) => forkSandbox(this.#parts, id, options, timed));
   }
 
   #resume(record: SandboxRecord, { timeoutMs, memory = true, onTimeout }: ResumeOptions): Promise<boolean> {

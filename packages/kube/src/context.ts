@@ -20,8 +20,8 @@ export interface Hooks {
   /** Annotations for the Sandbox of a claim that no warm one can serve. */
   coldStart?(claim: SandboxClaim): Strings | undefined;
   /**
-   * Runs on each pass over a running Sandbox before its command starts, and with `claim` on each pass over a claim
+   * Runs on each pass over a running Sandbox before its command starts, and on each pass over a claim
    * before that is called ready. A claim waits for it, so it must cost nothing where there is nothing to do.
    */
-  prepare?(sandbox: Sandbox, sandboxId: string, claim?: SandboxClaim): Promise<void>;
+  prepare?(sandbox: Sandbox, sandboxId: string): Promise<void>;
 }

@@ -3,6 +3,8 @@ import { afterAll, beforeAll, describe } from "vitest";
 import { whyNoKubernetes } from "../../../test/support/kube.ts";
 import { claimTests } from "./suites/claims.ts";
 import { discoveryTests } from "./suites/discovery.ts";
+import { recoveryTests } from "./suites/recovery.ts";
+import { sandboxTests } from "./suites/sandboxes.ts";
 import { World } from "./support/world.ts";
 
 const missing = whyNoKubernetes();
@@ -14,4 +16,6 @@ describe.skipIf(missing)(missing ?? "on a real control plane", () => {
 
   describe("pools and claims", () => claimTests(world));
   describe("the scheduler's discovery", () => discoveryTests(world));
+  describe("sandboxes", () => sandboxTests(world));
+  describe("recovery", () => recoveryTests(world));
 });

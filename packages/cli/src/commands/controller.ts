@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { keyFromEnvironment } from "../api-key.ts";
+import { keyFromEnvironment, keyFromFile } from "../api-key.ts";
 import { collectList, integerBetween } from "../arguments.ts";
 import { textOfFile } from "../cluster-options.ts";
 import { DEFAULT_URL, parseUrl } from "../credentials.ts";
@@ -9,7 +9,8 @@ import { type ObserveFlags, withObserveOptions } from "../observe-options.ts";
 const DEFAULT_LABEL_DOMAIN = "sandbox.users.io";
 
 interface Flags extends ObserveFlags {
-  readonly url?: string;
+  readonly url: string;
+  readonly apiKeyFile?: string;
   readonly caFile?: string;
   readonly kubeconfig?: string;
   readonly leaseNamespace?: string;
@@ -21,10 +22,10 @@ interface Flags extends ObserveFlags {
 async function control(flags: Flags): Promise<void> {
   const stop = new AbortController();
   for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
-  const url = parseUrl(flags.url ?? (process.env.VARVE_URL || DEFAULT_URL), "--url");
-  const key = keyFromEnvironment();
-  if (!key) throw new CliError("Set VARVE_API_KEY to an admin key: 'varve key create --admin'.");
-  const ca = textOfFile("--ca-file", flags.caFile ?? (process.env.VARVE_CA_FILE || undefined));
+  const url = parseUrl(flags.url, "--url");
+  const key = flags.apiKeyFile ? keyFromFile(flags.apiKeyFile) : keyFromEnvironment();
+  if (!key) throw new CliError("Give an admin key in VARVE_API_KEY or --api-key-file: 'varve key create --admin'.");
+  const ca = textOfFile("--ca-file", flags.caFile);
   const [{ runController }, { Observer }] = await Promise.all([import("@varve/kube"), import("../observer.ts")]);
   using observer = await Observer.start("controller", flags);
   await runController({
@@ -44,8 +45,9 @@ async function control(flags: Flags): Promise<void> {
 export function addControllerCommand(program: Command): void {
   const command = program
     .command("controller")
-    .description("run a Kubernetes cluster's sandboxes, with the admin key in VARVE_API_KEY")
-    .option("--url <url>", `a server or a gateway (default: ${DEFAULT_URL})`)
+    .description("run a Kubernetes cluster's sandboxes, pools and claims")
+    .option("--url <url>", "a server or a gateway", DEFAULT_URL)
+    .option("--api-key-file <file>", "holds an admin key, unless VARVE_API_KEY does")
     .option("--ca-file <file>", "the PEM certificate that it is checked against")
     .option("--kubeconfig <file>", "the cluster (default: that of the pod)")
     .option("--lease-namespace <name>", "where controllers elect their leader (default: the context's)")

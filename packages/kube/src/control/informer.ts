@@ -93,7 +93,8 @@ export class Informer<Item extends KubeObject> {
     for (let waitMs = RETRY_MS.first; !signal.aborted; ) {
       try {
         if (this.#version === undefined) await this.#list();
-        await this.#watch(signal);
+        // The pause keeps a server that ends each watch at once from making a tight loop.
+        await Promise.all([this.#watch(signal), sleep(RETRY_MS.first)]);
         waitMs = RETRY_MS.first;
       } catch (error) {
         if (!signal.aborted) log.warn(`Cannot follow ${this.#kind.plural}: ${(error as Error).message}`);

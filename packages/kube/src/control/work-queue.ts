@@ -85,7 +85,7 @@ export class WorkQueue {
       hasPlace = false;
       this.#dispatch();
     };
-    using _patience = setTimeout(givePlace, PATIENCE_MS);
+    const patience = setTimeout(givePlace, PATIENCE_MS);
     const delayMs = await this.#work(key).then(
       (wanted) => {
         this.#failures.delete(key);
@@ -93,6 +93,7 @@ export class WorkQueue {
       },
       () => this.#backoffMs(key),
     );
+    clearTimeout(patience);
     const again = this.#running.get(key);
     this.#running.delete(key);
     if (again || delayMs !== undefined) this.add(key, again ? 0 : delayMs);

@@ -286,7 +286,9 @@ function checkReferences({ container, volumes, claims }: Pod): void {
 
 /** Throws a `Problem` that names the field. */
 export function podOf(blueprint: Blueprint): Pod {
-  const { data, error } = blueprintSchema.safeParse(blueprint);
+  // YAML gives null for a key with nothing after it, which a pod takes as absent.
+  const withoutNulls: unknown = JSON.parse(JSON.stringify(blueprint, (_key, value) => value ?? undefined));
+  const { data, error } = blueprintSchema.safeParse(withoutNulls);
   if (error) throw refusalOf(error);
   const { spec } = data.podTemplate;
   const pod = { ...spec, container: spec.containers[0], claims: data.volumeClaimTemplates };

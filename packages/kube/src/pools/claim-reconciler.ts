@@ -95,7 +95,7 @@ export class ClaimReconciler {
     const sandboxID = sandbox.status?.sandboxID;
     const fields = { sandbox: { name: sandbox.metadata.name, sandboxID } };
     if (sandboxID && isReady(sandbox)) {
-      await this.#hooks.prepare?.(sandbox, sandboxID, claim).catch(async (error) => {
+      await this.#hooks.prepare?.(sandbox, sandboxID).catch(async (error) => {
         await this.#manager.setStatus(CLAIM, claim, fields);
         throw error;
       });

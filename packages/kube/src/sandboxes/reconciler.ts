@@ -2,6 +2,7 @@ import type { Context, Hooks } from "../context.ts";
 import { condition, conditionOf, isTrue } from "../control/conditions.ts";
 import { type Condition, keyOf } from "../control/objects.ts";
 import { FINALIZER, LABELS, nameHash, SANDBOX, type Sandbox, TEMPLATE } from "../kinds.ts";
+import { UNMANAGED } from "../pod/network.ts";
 import { podOf } from "../pod/spec.ts";
 import { teamOf } from "../varve/client.ts";
 import { attemptOf, hasEgress, type Machine, type Machines } from "../varve/machines.ts";
@@ -76,7 +77,8 @@ export class SandboxReconciler {
   async #run(sandbox: Sandbox, machine: Machine): Promise<number | undefined> {
     const placed = { sandboxID: machine.sandboxID, nodeName: machine.nodeID };
     if (!sandbox.status?.sandboxID) await this.#report(sandbox, placed, SCHEDULED);
-    const egress = networkFor(this.#context, sandbox)?.egress;
+    const network = networkFor(this.#context, sandbox);
+    const egress = network === UNMANAGED ? undefined : network?.egress;
     const obeys = !egress || hasEgress(machine, egress);
     // To look into a shelved machine would wake it.
     if (machine.shelved && isTrue(sandbox, "Ready") && obeys) {

@@ -177,7 +177,15 @@ export function claimTests(world: World): void {
       expect((await space.machines()).map((one) => one.sandboxID === sandboxID)).toEqual([false]),
     );
     const [member] = await space.list(SANDBOX);
-    expect(await sh(await space.connect(member.metadata.name), "echo $NEW")).toBe("1");
+    const guest = await space.connect(member.metadata.name);
+    expect(await sh(guest, "echo $NEW")).toBe("1");
+
+    await space.patch(TEMPLATE, "pool", { spec: { networkPolicyManagement: "Unmanaged" } });
+    await space.patch(SANDBOX, member.metadata.name, { spec: { shutdownPolicy: "Delete" } });
+    const isSeen = async (): Promise<unknown> =>
+      conditionOf(await space.reaches(SANDBOX, member.metadata.name), "Ready")?.observedGeneration;
+    await eventually(async () => expect(await isSeen()).toBe(2));
+    expect((await guest.getInfo()).network).toMatchObject(wanted);
   });
 
   test("a ResourceQuota and the team's quota both hold, until they are raised", async () => {

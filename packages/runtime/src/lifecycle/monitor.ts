@@ -18,7 +18,7 @@ const BUSY_SHARE = 0.05;
 export class Monitor {
   readonly #residents: Residents;
   readonly #journal: Journal;
-  readonly #cpuMs = new WeakMap<Machine, number>();
+  readonly #seen = new WeakMap<Machine, { readonly firstAt: number; readonly cpuMs: number }>();
   readonly #asking = new WeakMap<Machine, Promise<void>>();
 
   constructor({ background, store }: Host, residents: Residents, journal: Journal) {
@@ -40,10 +40,13 @@ export class Monitor {
   #review(): void {
     for (const [id, machine] of this.#residents.entries()) {
       const cpuMs = cpuMsOf(machine.vm.pid);
-      const busy = cpuMs - (this.#cpuMs.get(machine) ?? 0) > BUSY_SHARE * SAMPLE_MS;
-      this.#cpuMs.set(machine, cpuMs);
+      const before = this.#seen.get(machine) ?? { firstAt: Date.now(), cpuMs: 0 };
+      const busy = cpuMs - before.cpuMs > BUSY_SHARE * SAMPLE_MS;
+      this.#seen.set(machine, { ...before, cpuMs });
       if (busy) this.#residents.activity.touch(id);
-      if (busy || this.#ageMs(id) >= IDLE_SAMPLE_MS) void this.#sample(id, machine);
+      // A guest's first sample is its dearest, and would take the cores from the rest of a burst of starts.
+      const isDue = Math.min(this.#ageMs(id), Date.now() - before.firstAt) >= IDLE_SAMPLE_MS;
+      if (busy || isDue) void this.#sample(id, machine);
     }
   }
 

@@ -1,5 +1,6 @@
 import { join } from "node:path";
 import { writeOciLayout } from "@varve/oci-lazy";
+import { BlockDaemon } from "@varve/ublk";
 import { Sandbox } from "e2b";
 import { TestCluster } from "../../test/support/cluster.ts";
 import { busybox } from "../../test/support/layers.ts";
@@ -44,7 +45,12 @@ export const rows: Row[] = [
             await sandbox.commands.run(command, { user: "root", timeoutMs: 0 });
           }),
         );
-        return (link.downloadedBytes - before) / 2 ** 20;
+        const bytes = link.downloadedBytes - before;
+        for (const { server } of nodes) {
+          await using daemon = await BlockDaemon.start({ directory: join(server.directory, "block") });
+          context.note(`one node of ${count}: ${JSON.stringify((await daemon.statistics()).peers)}`);
+        }
+        return bytes / 2 ** 20;
       };
       return { value: originMiB(3), baseline: originMiB(1) };
     },

@@ -168,7 +168,8 @@ describe("a faulty peer", () => {
     const [node, faulty] = await startNodes(2, origin.location, { timeoutMs: 300 });
     faulty.faults.listener = faults[fault];
     expect(await node.readsRight()).toBe(true);
-    expect(faulty.heard.length).toBeLessThanOrEqual(1);
+    // The one request, and perhaps a ping.
+    expect(faulty.heard.length).toBeLessThanOrEqual(2);
     expect(node.opener.peerStatistics?.failures).toBe(1);
   });
 });

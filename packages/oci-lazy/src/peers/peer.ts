@@ -3,8 +3,13 @@ import { collect } from "../oci/content.ts";
 import { PEER_PATH, type PeerRequest, type PeerSettings, type PeerStatistics } from "./protocol.ts";
 
 const TIMEOUT_MS = 1000;
-const REST_MS_MIN = 10_000;
+/** One late answer is mostly a busy moment, and while a peer rests the origin is read twice. */
+const REST_MS_MIN = 1000;
 const REST_MS_MAX = 600_000;
+const REST_GROWTH = 8;
+const PING_MS = 10_000;
+/** A peer that has served this long since its last rest starts with a clean record. */
+const FORGIVEN_MS = 60_000;
 /** It lacks the chunks, does not know the layer, or is busy. None of these is a fault. */
 const DECLINED = 204;
 
@@ -22,6 +27,7 @@ export class Peer {
   #failed = new AbortController();
   #restMs = REST_MS_MIN;
   #restsUntil = 0;
+  #backAt = 0;
 
   constructor(id: string, url: string, context: PeerContext) {
     this.id = id;
@@ -40,12 +46,11 @@ export class Peer {
     // One failure also ends the other requests that wait for this peer.
     const failed = this.#failed.signal;
     try {
-      const bytes = await this.#exchange(request, length, failed);
-      if (bytes && request.ask === "fetch") this.#restMs = REST_MS_MIN;
-      return bytes;
+      return await this.#exchange(request, length, failed);
     } catch {
       if (failed.aborted) return undefined;
       this.#context.statistics.failures++;
+      if (performance.now() - this.#backAt > FORGIVEN_MS) this.#restMs = REST_MS_MIN;
       this.#rest();
       return undefined;
     }
@@ -61,7 +66,7 @@ export class Peer {
   #rest(): void {
     this.#failed.abort();
     this.#restsUntil = performance.now() + this.#restMs;
-    this.#restMs = Math.min(REST_MS_MAX, 2 * this.#restMs);
+    this.#restMs = Math.min(REST_MS_MAX, REST_GROWTH * this.#restMs);
   }
 
   async #ping(): Promise<void> {
@@ -69,8 +74,9 @@ export class Peer {
     try {
       await this.#exchange({ ask: "ping" }, 0);
       this.#failed = new AbortController();
+      this.#backAt = performance.now();
     } catch {
-      this.#restsUntil = performance.now() + REST_MS_MIN;
+      this.#restsUntil = performance.now() + PING_MS;
     }
   }
 

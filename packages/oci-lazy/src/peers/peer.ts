@@ -7,6 +7,8 @@ const TIMEOUT_MS = 1000;
 const REST_MS_MIN = 1000;
 const REST_MS_MAX = 600_000;
 const REST_GROWTH = 8;
+/** A request behind others of the same peer's may take this many timeouts, as long as those are answered. */
+const TIMEOUTS_MAX = 3;
 const PING_MS = 10_000;
 /** A peer that has served this long since its last rest starts with a clean record. */
 const FORGIVEN_MS = 60_000;
@@ -28,6 +30,7 @@ export class Peer {
   #restMs = REST_MS_MIN;
   #restsUntil = 0;
   #backAt = 0;
+  #answers = 0;
 
   constructor(id: string, url: string, context: PeerContext) {
     this.id = id;
@@ -83,8 +86,15 @@ export class Peer {
   async #exchange(request: PeerRequest, length: number, signal?: AbortSignal): Promise<Buffer | undefined> {
     const { headers, timeoutMs = TIMEOUT_MS } = this.#context.settings;
     const dispatcher = await this.#context.dispatcher;
-    const late = AbortSignal.timeout(request.ask === "fetch" ? 2 * timeoutMs : timeoutMs);
-    const either = AbortSignal.any(signal ? [late, signal] : [late]);
+    const late = new AbortController();
+    let [answers, timeouts] = [this.#answers, 0];
+    const check = (): void => {
+      if (this.#answers === answers || ++timeouts === TIMEOUTS_MAX) late.abort();
+      answers = this.#answers;
+    };
+    // After a stall of this thread timers run first, and the answer may be waiting in the socket.
+    using _clock = setInterval(() => setImmediate(check), request.ask === "fetch" ? 2 * timeoutMs : timeoutMs);
+    const either = AbortSignal.any(signal ? [late.signal, signal] : [late.signal]);
     const exchange = async (): Promise<Buffer | undefined> => {
       const { statusCode, body } = await dispatcher.request({
         origin: new URL(this.url).origin,
@@ -97,6 +107,7 @@ export class Peer {
       const bytes = await collect(body, length, "A peer's answer");
       if (statusCode === DECLINED) return undefined;
       if (statusCode !== 200 || bytes.length !== length) throw new Error(`The peer answered HTTP ${statusCode}.`);
+      this.#answers++;
       return bytes;
     };
     either.throwIfAborted();

@@ -3,6 +3,7 @@ import { constants } from "node:os";
 import type { Layer, LayerSource, OutputOptions, WorkOptions, WrittenLayer } from "@varve/overlaybd";
 import { type Command, Option } from "commander";
 import { integerBetween, parseSize } from "../arguments.ts";
+import { printable } from "../listing.ts";
 import { formatBytes, printJson, printTable } from "../output.ts";
 import { Progress } from "../progress.ts";
 
@@ -30,11 +31,6 @@ function failure(code: string, message: string): Error {
 
 function isCoded(error: unknown): error is Error & { code: string } {
   return error instanceof Error && "code" in error;
-}
-
-/** A layer's tag is its author's text, and must not drive the terminal. */
-function printable(text: string): string {
-  return text.replace(/\p{Cc}/gu, "\uFFFD");
 }
 
 async function configuredSources(path: string): Promise<LayerSource[]> {

@@ -45,6 +45,8 @@ export function visitsTo(theirs: Belongings): Visit[] {
 
     ["GET /nodes", 403],
     ["GET /nodes/{nodeID}", 403],
+    ["GET /metrics", 403],
+    ["POST /varve/warm", 403, { template: "base" }],
     ["GET /varve/nodes", 403],
     ["PUT /varve/nodes/{nodeID}/drain", 403],
     ["DELETE /varve/nodes/{nodeID}/drain", 403],

@@ -29,8 +29,12 @@ export function addresseeOf(request: IncomingMessage): Addressee {
   }
 }
 
-/** 499 if the client left before its answer began. */
-export const statusOf = (response: ServerResponse): number => (response.headersSent ? response.statusCode : 499);
+/** Calls `listener` with the status once the answer has ended, or with 499 if the client left before it began. */
+export function whenAnswered(response: ServerResponse, listener: (status: number) => void): void {
+  // A piped answer is close to the count of listeners at which Node warns of a leak.
+  response.setMaxListeners(response.getMaxListeners() + 1);
+  response.once("close", () => listener(response.headersSent ? response.statusCode : 499));
+}
 
 /** Keeps the ID that a client or a gateway gave, if it is fit for a log. */
 function identify(request: IncomingMessage): string {
@@ -57,8 +61,7 @@ export function logRequest(request: IncomingMessage, response: ServerResponse, l
   const requestId = identify(request);
   response.setHeader(REQUEST_ID_HEADER, requestId);
   const { method = "", url = "" } = request;
-  response.once("close", () => {
-    const status = statusOf(response);
+  whenAnswered(response, (status) => {
     const path = url.split("?", 1)[0].slice(0, LOGGED_CHARACTERS_MAX);
     const isChange = kind === "api" && method !== "GET" && method !== "HEAD" && !path.startsWith(INTERNAL_PATH);
     // The SDKs poll envd's health, and take 502 for "not running".

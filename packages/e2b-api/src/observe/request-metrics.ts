@@ -1,7 +1,7 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { Counter, Gauge, Histogram, type Registry } from "prom-client";
 import type { Api } from "../control/api.ts";
-import { addresseeOf, statusOf } from "./request-log.ts";
+import { addresseeOf, whenAnswered } from "./request-log.ts";
 
 const SECONDS = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60];
 
@@ -58,9 +58,8 @@ export class RequestMetrics {
     const { kind } = addresseeOf(request);
     const end = kind === "api" ? this.#seconds.startTimer() : undefined;
     this.#open.inc();
-    response.once("close", () => {
+    whenAnswered(response, (status) => {
       this.#open.dec();
-      const status = statusOf(response);
       if (!end) return this.#sandboxRequests.inc({ target: kind, status: `${Math.floor(status / 100)}xx` });
       const route = this.#routes.get(request) ?? "other";
       this.#requests.inc({ route, status });

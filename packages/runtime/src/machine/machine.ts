@@ -45,6 +45,8 @@ export class Machine implements MergeTaker, AsyncDisposable {
   #record: MachineRecord;
   #link: AgentLink | undefined;
   #ended: RuntimeError | undefined;
+  /** Whether it was stopped on purpose. Whoever did that lets it run again. */
+  #halted = false;
 
   constructor(host: Host, footprint: Footprint, vm: Vm, disk: Attachment, record: MachineRecord) {
     this.#host = host;
@@ -66,7 +68,8 @@ export class Machine implements MergeTaker, AsyncDisposable {
           host.logger.warn(`A VM waits for space. ${diskIsFull(host.store.directory.root, undefined).message}`);
         }
         await host.background.sleep(DISK_FULL_RETRY_MS);
-        await this.#turn(() => (this.#ended ? undefined : vm.resume()));
+        // Not in its turn, whose holder may be waiting for this very guest.
+        if (!this.#ended && !this.#halted) await vm.resume();
       }),
     );
   }
@@ -107,12 +110,14 @@ export class Machine implements MergeTaker, AsyncDisposable {
 
   /** Halts a started machine until `wake`. */
   park(): Promise<void> {
+    this.#halted = true;
     return this.vm.stop();
   }
 
   /** Lets a parked machine run, with the variables of the sandbox that it becomes, and resolves when it answers. */
   async wake(env: Record<string, string>): Promise<void> {
     this.#link?.setEnvironment(env);
+    this.#halted = false;
     await Promise.all([this.vm.resume(), this.guest().then((guest) => guest.setClock())]);
   }
 
@@ -223,6 +228,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
       // Thawed first, so that what starts from the capture has nothing to undo.
       await frozen?.[Symbol.asyncDispose]();
       undo.defer(() => this.#runAgain());
+      this.#halted = true;
       await timed("stop", () => this.vm.stop());
     } else undo.use(frozen);
 
@@ -255,6 +261,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
   }
 
   async #runAgain(): Promise<void> {
+    this.#halted = false;
     await this.vm.resume();
     // Its clock stood still. Commands follow on the same channel, so none overtakes this.
     this.#link

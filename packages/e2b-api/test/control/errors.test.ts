@@ -11,3 +11,7 @@ test.each([
   const body = errorBody(new GuestError(code, "the cause"), pino({ enabled: false }));
   expect(body).toEqual({ code: status, error_code: code, message: expect.stringContaining("the cause") });
 });
+
+test.each(["ENOSPC", "EDQUOT", "OVERLAYBD_NO_SPACE"])("the host's %s gives 507 wherever it arises", (code) => {
+  expect(errorBody(Object.assign(new Error("no room"), { code }), pino({ enabled: false })).code).toBe(507);
+});

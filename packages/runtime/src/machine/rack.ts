@@ -191,14 +191,14 @@ export class Rack {
 
   async #freeBay(): Promise<number> {
     for (const bay of USER_BAYS) {
-      if (this.#owner.drives().some((drive) => drive.bay === bay)) continue;
+      if (this.#owner.drives().some((drive) => drive.bay === bay) || this.#volumeIn(bay)) continue;
       if (await this.#ask((channel) => freeBay(channel, bay))) return bay;
     }
     throw tooManyDrives();
   }
 
   async #remove(bay: number): Promise<void> {
-    const { daemon, store } = this.#host;
+    const { background, daemon, store } = this.#host;
     const { attachments, id } = this.#footprint;
     const attachment = attachments.find((candidate) => candidate.bay?.number === bay);
     if (attachment) {
@@ -207,8 +207,14 @@ export class Rack {
     }
     this.#disks.delete(bay);
     const checkout = store.checkouts.inBay(id, bay);
-    if (checkout) await salvage(store, checkout);
+    // The drive is gone whatever comes of this, as on a full disk. Its checkout keeps the bay until the writes are safe.
     this.#owner.save(this.#owner.drives().filter((drive) => drive.bay !== bay));
+    try {
+      if (checkout) await salvage(store, checkout);
+    } catch {
+      if (checkout) background.retry(`take back volume ${checkout.volumeId}`, () => salvage(store, checkout));
+      return;
+    }
     await rm(driveUpper(store, id, bay), { recursive: true, force: true });
   }
 

@@ -1,6 +1,7 @@
 import { existsSync } from "node:fs";
 import { mkdtempDisposable } from "node:fs/promises";
 import { join } from "node:path";
+import { isDeepStrictEqual } from "node:util";
 import { Disk, LayerWriter, snapshotSurvived } from "@varve/overlaybd";
 import type { Checkout } from "../store/checkouts.ts";
 import type { Store } from "../store/store.ts";
@@ -34,7 +35,14 @@ async function sealRest(store: Store, checkout: Checkout, upper: string, owner: 
 }
 
 /** Takes a volume back from a drive that is detached, with every write that reached the drive. It may be repeated. */
-export async function salvage(store: Store, checkout: Checkout): Promise<void> {
+export function salvage(store: Store, { volumeId, generation, drive }: Checkout): Promise<void> {
+  return store.checkouts.salvages.run(volumeId, async () => {
+    const current = store.checkouts.get(volumeId);
+    if (current?.generation === generation && isDeepStrictEqual(current.drive, drive)) await takeBack(store, current);
+  });
+}
+
+async function takeBack(store: Store, checkout: Checkout): Promise<void> {
   const { blobs, checkouts, database } = store;
   if (!checkout.drive) return;
   using lease = blobs.lease();

@@ -1,3 +1,4 @@
+import { KeyedQueue } from "../async/keyed-queue.ts";
 import type { Blobs } from "./blobs.ts";
 import type { Database } from "./database.ts";
 
@@ -17,6 +18,8 @@ export interface Checkout {
 const ownerOf = (volumeId: string): string => `volume:${volumeId}`;
 
 export class Checkouts {
+  /** By volume. */
+  readonly salvages = new KeyedQueue();
   readonly #database: Database;
   readonly #blobs: Blobs;
 

@@ -69,8 +69,11 @@ export class Upkeep {
     const { store } = this.#host;
     if (!checkout?.drive) return;
     const { machineId, bay } = checkout.drive;
-    // A power loss can take a machine's folder before the guest's first flush.
-    const isGone = !store.machines.get(machineId) && !existsSync(driveUpper(store, machineId, bay));
+    // A crash can come between a detach and its salvage. A power loss can take a machine's folder before the guest's first flush.
+    const machine = store.machines.get(machineId);
+    const isGone = machine
+      ? !machine.content.drives?.some((drive) => drive.bay === bay)
+      : !existsSync(driveUpper(store, machineId, bay));
     await (isGone ? salvage(store, checkout) : this.#withDrive(checkout.volumeId, "seal"));
   }
 

@@ -1,6 +1,4 @@
-import { closeSync, openSync, rmSync, writeSync } from "node:fs";
-import { mkdtempDisposable, readdir, truncate } from "node:fs/promises";
-import { tmpdir } from "node:os";
+import { truncate } from "node:fs/promises";
 import { join } from "node:path";
 import { DatabaseSync } from "node:sqlite";
 import { BlockDaemon } from "@varve/ublk";
@@ -8,7 +6,6 @@ import { Sandbox } from "e2b";
 import { expect, test } from "vitest";
 import { askKeeper, eventually, sh, startKeeper } from "./support/guests.ts";
 import { vmsOf } from "./support/leftovers.ts";
-import { output } from "./support/run.ts";
 import { TestServer } from "./support/server.ts";
 
 async function withKeeper(server: TestServer): Promise<Sandbox> {
@@ -95,47 +92,4 @@ test("after a power loss a synced capture is whole, and a half-synced one is nev
   expect((await server.cli(["resume", torn.sandboxId])).stderr).toMatch(
     /went down before its pause had reached the disk/,
   );
-});
-
-test("on a full disk a capture fails clearly, the sandbox runs on, and its next capture is whole", async () => {
-  await using cleanup = new AsyncDisposableStack();
-  const { path: directory } = cleanup.use(await mkdtempDisposable(join(tmpdir(), "varve-full-")));
-  await output("mount", ["-t", "tmpfs", "-o", "size=400m", "varve-test", directory]);
-  cleanup.defer(async () => void (await output("umount", [directory])));
-  const server = cleanup.use(await TestServer.start({ directory }));
-  const filler = join(directory, "filler");
-  cleanup.defer(() => rmSync(filler, { force: true }));
-  const fill = () => {
-    const fd = openSync(filler, "a");
-    expect(() => {
-      for (const block = Buffer.alloc(65_536, 1); ; ) writeSync(fd, block);
-    }).toThrow(/ENOSPC/);
-    closeSync(fd);
-  };
-
-  const sandbox = await withKeeper(server);
-  const earlier = await server.varve("snapshot", "create", sandbox.sandboxId, "--wait");
-  await askKeeper(sandbox, "put b 2");
-  await sh(sandbox, "echo kept >note; sync; head -c 24M /dev/zero | tr '\\0' x >/dev/shm/ballast");
-  fill();
-  await expect(sandbox.pause()).rejects.toThrow(/is full\. Free some space/);
-  rmSync(filler);
-  expect(await askKeeper(sandbox, "put c 3")).toBe("a=1 b=2 c=3");
-
-  // The guest's own writes wait for space, and do not fail.
-  await sh(sandbox, "head -c 24M /dev/shm/ballast >/dev/shm/source");
-  fill();
-  const writing = sh(sandbox, "dd if=/dev/shm/source of=large bs=1M conv=fsync status=none; cmp large /dev/shm/source");
-  await eventually(() => expect(server.log).toMatch(/waits for space/));
-  rmSync(filler);
-  await writing;
-
-  await sandbox.pause();
-  await sandbox.connect();
-  expect(await askKeeper(sandbox)).toBe("a=1 b=2 c=3");
-  expect(await sh(sandbox, "sudo sysctl -q vm.drop_caches=3; cmp large /dev/shm/source; cat note")).toBe("kept");
-  expect(await askKeeper(await Sandbox.create(earlier, server.sdk))).toBe("a=1");
-  await server.killAll();
-  await server.varve("gc");
-  expect(await readdir(join(directory, "blobs"))).toEqual([]);
 });

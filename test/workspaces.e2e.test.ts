@@ -54,10 +54,13 @@ describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
     await first.connect();
     const [second] = await forkOf(first, 1);
     expect((await second.getInfo()).volumeMounts).toEqual([{ name: "files", path: "/work" }]);
+    // The directory has an older version when the crash comes. Nobody may see that one afterwards.
+    await sh(second, ": >/work/part/two");
+    await eventually(() => stat(join(shared, "part/two")));
     await sh(second, "echo 2 >/work/part/two");
     await server.crashAndRestart();
-    await eventually(async () => expect(await sh(first, "cat /work/part/one /work/part/two")).toBe("1\n2"));
-    await eventually(async () => expect(await readFile(join(shared, "part/two"), "utf8")).toBe("2\n"));
+    expect(await sh(first, "cat /work/part/one /work/part/two")).toBe("1\n2");
+    expect(await readFile(join(shared, "part/two"), "utf8")).toBe("2\n");
     expect(await stat(join(shared, "part/two"))).toMatchObject({ uid: OWNER });
 
     const port = await sh(second, "grep -oP ',port=\\K\\d+' /proc/mounts");

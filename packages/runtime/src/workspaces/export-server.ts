@@ -1,6 +1,6 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { once } from "node:events";
-import { mkdirSync, writeFileSync } from "node:fs";
+import { existsSync, mkdirSync, renameSync, statfsSync, writeFileSync } from "node:fs";
 import { Socket } from "node:net";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
@@ -8,15 +8,17 @@ import { pipeline } from "node:stream/promises";
 import { setTimeout } from "node:timers/promises";
 import { NetworkNamespace } from "@varve/native";
 import type { Logger } from "pino";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { diskIsFull, messageOf, RuntimeError } from "../errors.ts";
 import { FLAG, message, Netlink, u32 } from "../network/netlink.ts";
-import { type Export, hasPendingUploads, rcloneCommand } from "./rclone.ts";
+import { type Export, hasPendingUploads, LISTING_MS, rcloneCommand } from "./rclone.ts";
 
 export const EXPORT_FILE = "export.json";
 export const EXPORT_VERSION = 1;
 const IDLE_MS = 60_000;
 const UPLOADS_MS = 10_000;
 const UPLOADS_POLL_MS = 200;
+const ROOM_BYTES_MIN = 16 * 2 ** 20;
+const ROOM_POLL_MS = 200;
 const WARNING_INTERVAL_MS = 10_000;
 
 const LOOPBACK = { address: "127.0.0.1", index: 1 };
@@ -78,7 +80,7 @@ export class ExportServer implements AsyncDisposable {
       const { namespace, port } = await this.start();
       const fd = namespace.connect(LOOPBACK.address, port);
       const server = new Socket({ fd, readable: true, writable: true }).setNoDelay();
-      await pipeline(guest, server, guest).catch(() => {});
+      await pipeline(guest, (requests) => this.#whileThereIsRoom(requests, guest), server, guest).catch(() => {});
       server.destroy();
     } catch (error) {
       this.#warn(messageOf(error));
@@ -99,17 +101,52 @@ export class ExportServer implements AsyncDisposable {
   /** What it cannot pass on in time stays in its cache for the next server. */
   async [Symbol.asyncDispose](): Promise<void> {
     this.#stopped = true;
-    const deadline = Date.now() + UPLOADS_MS;
-    while (this.#running && Date.now() < deadline && (await hasPendingUploads(this.#folder)))
-      await setTimeout(UPLOADS_POLL_MS);
+    await this.#awaitUploads();
     this.#running?.child.kill("SIGKILL");
     await this.#running?.closed;
   }
 
+  /** On a full disk rclone drops what it has yet to pass on of each file that is opened. So guests wait, as for their disks. */
+  async *#whileThereIsRoom(requests: AsyncIterable<Buffer>, guest: Socket): AsyncGenerator<Buffer> {
+    for await (const request of requests) {
+      while (this.#lacksRoom()) {
+        if (guest.destroyed) return;
+        this.#warn(`its guests wait for space. ${diskIsFull(this.#folder, undefined).message}`);
+        await setTimeout(ROOM_POLL_MS);
+      }
+      yield request;
+    }
+  }
+
+  #lacksRoom(): boolean {
+    const { bavail, bsize } = statfsSync(this.#folder);
+    return bavail * bsize < ROOM_BYTES_MIN;
+  }
+
+  async #awaitUploads(): Promise<void> {
+    const deadline = Date.now() + UPLOADS_MS;
+    while (this.#running && Date.now() < deadline && (await hasPendingUploads(this.#folder)))
+      await setTimeout(UPLOADS_POLL_MS);
+  }
+
+  /**
+   * When rclone has passed on a write that it found in its cache, it shows the file's older size until it lists the
+   * directory again. So guests wait for both.
+   */
+  async #recover(): Promise<void> {
+    await this.#awaitUploads();
+    await setTimeout(LISTING_MS);
+  }
+
   #spawn(): Running {
     mkdirSync(this.#folder, { recursive: true });
-    writeFileSync(join(this.#folder, EXPORT_FILE), JSON.stringify({ version: EXPORT_VERSION, ...this.#export }));
+    const record = join(this.#folder, EXPORT_FILE);
+    if (!existsSync(record)) {
+      writeFileSync(`${record}.new`, JSON.stringify({ version: EXPORT_VERSION, ...this.#export }));
+      renameSync(`${record}.new`, record);
+    }
     const { argv, env, isolated } = rcloneCommand(this.#folder, this.#export);
+    const hasLeftovers = hasPendingUploads(this.#folder).catch(() => true);
     // In a session of its own, so that Ctrl-C at the server's terminal leaves it time to finish.
     const child = spawn(argv[0], argv.slice(1), { env, detached: true, stdio: ["ignore", "ignore", "pipe"] });
     const port = Promise.withResolvers<number>();
@@ -128,10 +165,11 @@ export class ExportServer implements AsyncDisposable {
         this.#running = undefined;
         port.reject(new RuntimeError("UNAVAILABLE", `rclone could not serve the workspace: ${lastWords}`));
       });
-    const endpoint = port.promise.then(async (port) => ({
-      port,
-      namespace: isolated ? await namespaceOf(child) : new NetworkNamespace(),
-    }));
+    const endpoint = port.promise.then(async (port) => {
+      if (await hasLeftovers) await this.#recover();
+      if (this.#running?.child !== child) throw new RuntimeError("UNAVAILABLE", `rclone has ended: ${lastWords}`);
+      return { port, namespace: isolated ? await namespaceOf(child) : new NetworkNamespace() };
+    });
     // The next request starts another.
     endpoint.catch(() => child.kill("SIGKILL"));
     return { child, endpoint, closed };

@@ -21,11 +21,15 @@ export interface Command {
   readonly isolated: boolean;
 }
 
+/** How long rclone keeps a directory's listing. */
+export const LISTING_MS = 1000;
+
 const SERVE = [
   ["serve", "nfs", "--config", ""],
   // Handles that are kept on disk outlast the process, and so the guests' mounts do.
   ["--nfs-cache-type", "disk"],
-  ["--vfs-cache-mode", "writes", "--vfs-write-back", "1s", "--vfs-cache-max-age", "1m", "--dir-cache-time", "1s"],
+  ["--vfs-cache-mode", "writes", "--vfs-write-back", "1s", "--vfs-cache-max-age", "1m"],
+  ["--dir-cache-time", `${LISTING_MS}ms`],
   // Guests' links are stored as plain files, which nothing on the host will follow.
   ["--vfs-links", "--skip-links", "--poll-interval", "0"],
   ["--uid", "1000", "--gid", "1000", "--umask", "0", "--file-perms", "0777", "--dir-perms", "0777"],

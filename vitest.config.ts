@@ -1,3 +1,4 @@
+import { randomUUID } from "node:crypto";
 import { availableParallelism } from "node:os";
 import { defineConfig } from "vitest/config";
 import { LongestFirst } from "./scripts/longest-first.ts";
@@ -9,7 +10,7 @@ export default defineConfig({
   ssr: { resolve: { conditions } },
   test: {
     // A server with a network changes routes and the firewall, so a test gives it one only inside a namespace.
-    env: { VARVE_NETWORK: "none" },
+    env: { VARVE_NETWORK: "none", VARVE_TEST_RUN: randomUUID() },
     // Generous on purpose: no test measures speed, and CI shares two cores with emulated guests.
     testTimeout: 120_000,
     hookTimeout: 300_000,

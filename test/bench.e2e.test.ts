@@ -1,27 +1,28 @@
-import { join } from "node:path";
 import { expect, test } from "vitest";
+import { BENCH, expectRows } from "./support/bench.ts";
+import { whyNoEtcd } from "./support/etcd.ts";
 import { whyNoMinio } from "./support/minio.ts";
 import { output, run } from "./support/run.ts";
 
-const BENCH = join(import.meta.dirname, "../bench/run.ts");
-const ids = (await output(process.execPath, [BENCH, "--list"])).split("\n");
+const NEED_SERVERS = ["resume-remote", "gateway-exec", "peer-origin-bytes", "schedule-1000", "locality-bytes"];
+/** bench.lab.test.ts runs it in a guest that is booted anyway. */
+const IN_THE_LAB = ["ublk-read-4k"];
+/** Loading the rows takes seconds, so several share a process. */
+const ROWS_AT_ONCE = 8;
 
-// This file is the last to start, and would leave the other cores idle.
-test.concurrent.for(ids)(
-  "the benchmark %s runs at a small size",
-  { timeout: 600_000 },
-  async (id, { expect, skip }) => {
-    if (id === "resume-remote") skip(whyNoMinio() !== undefined, whyNoMinio());
-    const [row] = JSON.parse(await output(process.execPath, [BENCH, id, "--small", "--json"]));
-    expect(row).toEqual({
-      id,
-      unit: expect.any(String),
-      value: expect.any(Number),
-      baseline: expect.any(Number),
-      ratio: row.value / row.baseline,
-    });
-  },
-);
+const ids = (await output(process.execPath, [BENCH, "--list"])).split("\n");
+const plain = ids.filter((id) => ![...NEED_SERVERS, ...IN_THE_LAB].includes(id));
+const groups = Map.groupBy(plain, (_, index) => Math.floor(index / ROWS_AT_ONCE)).values();
+
+for (const group of groups) {
+  test(`${group.join(", ")} run at a small size`, { timeout: 900_000 }, () => expectRows(group));
+}
+
+test("those that need MinIO or etcd run at a small size", { timeout: 900_000 }, async ({ skip }) => {
+  const reason = whyNoMinio() ?? whyNoEtcd();
+  skip(reason !== undefined, reason);
+  await expectRows(ids.filter((id) => NEED_SERVERS.includes(id)));
+});
 
 test("an unknown benchmark is named", async () => {
   expect(await run(process.execPath, [BENCH, "nope"])).toMatchObject({

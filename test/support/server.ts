@@ -1,12 +1,12 @@
 import { type ChildProcess, spawn } from "node:child_process";
-import { randomBytes } from "node:crypto";
+import { randomBytes, randomUUID } from "node:crypto";
 import { once } from "node:events";
-import { mkdir, mkdtemp, open, readdir, rm } from "node:fs/promises";
+import { mkdir, mkdtemp, open, readdir, readFile, rm, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { lock } from "@varve/native";
-import { Runtime } from "@varve/runtime";
+import type { Runtime } from "@varve/runtime";
 import { BlockDaemon } from "@varve/ublk";
 import { mountsUnder, processesOf, vmsOf } from "./leftovers.ts";
 import { type Outcome, output, type RunOptions, run, VARVE } from "./run.ts";
@@ -23,19 +23,25 @@ export interface ServerOptions {
   readonly seeded?: boolean;
 }
 
-let seedIsCurrent = false;
+/** The seed is brought up to date once in each of Vitest's runs, or else once in each process. */
+const RUN = process.env.VARVE_TEST_RUN ?? randomUUID();
+
+/** Most tests never need it, and it takes a second to load. */
+async function openRuntime(dataDirectory: string): Promise<Runtime> {
+  return (await import("@varve/runtime")).Runtime.open({ dataDirectory, poolSize: 0 });
+}
 
 /** Copies a repository that has only `base` to `destination`. Its files are links: replace them, never change them. */
 export async function seedRepository(destination: string): Promise<void> {
   const seed = join(process.env.VARVE_CACHE_DIR ?? tmpdir(), "test-seed");
   await using guard = await open(`${seed}.lock`, "w");
   await lock(guard.fd);
-  if (!seedIsCurrent) {
-    await using runtime = await Runtime.open({ dataDirectory: seed, poolSize: 0 });
+  if ((await readFile(`${seed}.run`, "utf8").catch(() => "")) !== RUN) {
+    await using runtime = await openRuntime(seed);
     await runtime.prepareBase();
     await runtime.collect();
+    await writeFile(`${seed}.run`, RUN);
   }
-  seedIsCurrent = true;
   await mkdir(destination, { recursive: true });
   const copy = ["-a", "--remove-destination", `${seed}/repository/.`, destination];
   await output("cp", ["-l", ...copy]).catch(() => output("cp", copy));
@@ -172,7 +178,7 @@ export class TestServer implements AsyncDisposable {
       await this.killAll().catch(() => {});
     await this.signal("SIGTERM");
     if (processesOf(this.directory).length > 0) {
-      await using runtime = await Runtime.open({ dataDirectory: this.directory, poolSize: 0 });
+      await using runtime = await openRuntime(this.directory);
       await Promise.all(runtime.sandboxes.list({ state: "running" }).map(({ id }) => runtime.sandboxes.kill(id)));
     }
     const left = [...processesOf(this.directory).map(({ command }) => command), ...mountsUnder(this.directory)];

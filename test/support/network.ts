@@ -67,6 +67,7 @@ export class TestNetwork implements AsyncDisposable {
   readonly queries: string[] = [];
   onRequest: RequestListener = describeRequest;
   readonly #resources: AsyncDisposableStack;
+  readonly #sockets = new Set<Socket>();
 
   private constructor(host: NetworkNamespace, outside: NetworkNamespace, resources: AsyncDisposableStack) {
     this.host = host;
@@ -164,18 +165,23 @@ export class TestNetwork implements AsyncDisposable {
     this.#keep(tcp).listen({ fd: this.outside.listen("tcp", address, 53) });
   }
 
+  /** Ends every connection to its relays and servers, such as those that idle clients keep. */
+  hangUp(): void {
+    for (const socket of this.#sockets) socket.destroy();
+  }
+
   [Symbol.asyncDispose](): Promise<void> {
     return this.#resources.disposeAsync();
   }
 
   #keep(server: Server): Server {
-    const sockets = new Set<Socket>();
+    const sockets = this.#sockets;
     server.on("connection", (socket) => {
       sockets.add(socket.on("error", () => {}).on("close", () => sockets.delete(socket)));
     });
     this.#resources.defer(() => {
       server.close();
-      for (const socket of sockets) socket.destroy();
+      this.hangUp();
     });
     return server;
   }

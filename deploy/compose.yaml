@@ -17,8 +17,6 @@ x-node-environment: &node-environment
   VARVE_REPOSITORY: s3://varve/repository?endpoint=http://s3:9000&region=us-east-1
   AWS_ACCESS_KEY_ID: varve
   AWS_SECRET_ACCESS_KEY: ${S3_PASSWORD:?Set S3_PASSWORD in deploy/.env}
-  # The nodes stop together, so there is little point in waiting for another to take the sandboxes.
-  DRAIN_TIMEOUT: ${DRAIN_TIMEOUT:-20s}
 
 x-node: &node
   <<: *varve
@@ -45,7 +43,7 @@ services:
       - --data-dir=/data
       - --listen-client-urls=http://0.0.0.0:2379
       - --advertise-client-urls=http://etcd:2379
-      - --auto-compaction-retention=10m
+      - --auto-compaction-retention=1h
     volumes: [etcd:/data]
     healthcheck:
       test: [CMD, etcdctl, endpoint, health]

@@ -24,10 +24,10 @@ spec:
         openAPIV3Schema:
           description: How long SandboxSnapshots are kept, and what their deletion does.
           type: object
-          required: [spec]
           properties:
             spec:
               type: object
+              default: {}
               properties:
                 deletionPolicy:
                   description: Whether Varve's snapshot goes with its SandboxSnapshot.

@@ -24,14 +24,14 @@ spec:
         openAPIV3Schema:
           description: Volumes and workspaces for whatever names this set in the annotation varve.dev/volume-set.
           type: object
-          required: [spec]
           properties:
             spec:
               type: object
-              required: [mounts]
+              default: {}
               properties:
                 mounts:
                   type: array
+                  default: []
                   maxItems: 24
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [mountPath]

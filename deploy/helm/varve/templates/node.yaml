@@ -60,7 +60,7 @@ spec:
           env:
             - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
             - { name: HOST_IP, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
-            - { name: DRAIN_TIMEOUT, value: {{ int $node.drainSeconds }}s }
+            - { name: DRAIN_SECONDS, value: "{{ int $node.drainSeconds }}" }
             - { name: DRAIN_NODE, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
             - { name: VARVE_DATA_DIR, value: /var/lib/varve }
             {{- include "varve.secretEnv" (list . "VARVE_CLUSTER_TOKEN" "cluster-token") | nindent 12 }}

@@ -7,11 +7,11 @@ import { podOf } from "../pod/spec.ts";
 import { isVarveStatus, segment, unless } from "../varve/client.ts";
 import { type Mount, planMounts, type VolumeSetSpec, wantedMounts } from "./plan.ts";
 
-interface SandboxVolumeSet extends NamespacedObject {
+export interface SandboxVolumeSet extends NamespacedObject {
   readonly spec: VolumeSetSpec;
 }
 
-const VOLUME_SET: Kind<SandboxVolumeSet> = {
+export const VOLUME_SET: Kind<SandboxVolumeSet> = {
   apiVersion: "varve.dev/v1beta1",
   kind: "SandboxVolumeSet",
   plural: "sandboxvolumesets",

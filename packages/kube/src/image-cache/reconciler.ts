@@ -22,7 +22,7 @@ interface ImageStatus {
   readonly problem?: string;
 }
 
-interface ImageCache extends NamespacedObject {
+export interface ImageCache extends NamespacedObject {
   readonly spec: {
     /** Each is the part of a container that its template depends on. */
     readonly images: readonly { readonly image: string }[];
@@ -39,7 +39,11 @@ interface ImageCache extends NamespacedObject {
   };
 }
 
-const IMAGE_CACHE: Kind<ImageCache> = { apiVersion: "varve.dev/v1beta1", kind: "ImageCache", plural: "imagecaches" };
+export const IMAGE_CACHE: Kind<ImageCache> = {
+  apiVersion: "varve.dev/v1beta1",
+  kind: "ImageCache",
+  plural: "imagecaches",
+};
 
 interface VarveNode {
   readonly nodeID: string;

@@ -177,7 +177,7 @@ export class TestServer implements AsyncDisposable {
     if (this.#options.launcher && this.#child?.exitCode === null && !this.#child.signalCode)
       await this.killAll().catch(() => {});
     await this.signal("SIGTERM");
-    if (processesOf(this.directory).length > 0) {
+    if (processesOf(this.directory).length + mountsUnder(this.directory).length > 0) {
       await using runtime = await openRuntime(this.directory);
       await Promise.all(runtime.sandboxes.list({ state: "running" }).map(({ id }) => runtime.sandboxes.kill(id)));
     }

@@ -1,6 +1,7 @@
 import { resolve } from "node:path";
 import { ApiServer, httpExtension } from "@varve/e2b-api";
-import { messageOf, type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
+import { type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
+import { messageOf } from "@varve/runtime/internal";
 import { generateKey, keyFileOf, keyFromEnvironment, keyFromFile, storedKey } from "./api-key.ts";
 import { type ExpiryFlags, expiryOf } from "./commands/storage.ts";
 import { checkNotAMember, type NodeFlags, planNode } from "./join.ts";

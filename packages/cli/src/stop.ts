@@ -1,5 +1,6 @@
 import { setTimeout } from "node:timers/promises";
-import { codeOf, Runtime, type VmmChoice } from "@varve/runtime";
+import { Runtime, type VmmChoice } from "@varve/runtime";
+import { codeOf } from "@varve/runtime/internal";
 import { CliError } from "./errors.ts";
 import { createLogger } from "./logger.ts";
 

@@ -1,7 +1,8 @@
 import { hash, timingSafeEqual } from "node:crypto";
 import { RuntimeError } from "@varve/runtime";
 
-export const TOKEN_HEADER = "x-varve-cluster-token";
+export { TOKEN_HEADER } from "@varve/e2b-api/internal";
+
 const TOKEN_PATTERN = /^[\x21-\x7e]{16,1024}$/;
 
 /** How the parts of a cluster know each other. */

@@ -1,5 +1,5 @@
 // What a cluster keeps in etcd. Each value is JSON with the format's version in `v`.
-import { vmmIdentitySchema } from "@varve/runtime";
+import { vmmIdentitySchema } from "@varve/runtime/internal";
 import { z } from "zod";
 
 export const FORMAT_VERSION = 1;

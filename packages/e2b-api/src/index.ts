@@ -1,2 +1,2 @@
 export { httpExtension } from "./extension.ts";
-export { ApiServer, type Front, type ServeOptions } from "./server.ts";
+export { ApiServer, type ServeOptions } from "./server.ts";

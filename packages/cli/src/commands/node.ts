@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import type { ClusterNode } from "@varve/e2b-api/cluster";
+import type { ClusterNode } from "@varve/e2b-api/internal";
 import type { Command } from "commander";
 import { parseDuration } from "../arguments.ts";
 import { Client, segment } from "../client.ts";

@@ -1,4 +1,5 @@
-import { messageOf, RuntimeError } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
+import { messageOf } from "@varve/runtime/internal";
 import {
   Etcd3,
   EtcdLeaseInvalidError,

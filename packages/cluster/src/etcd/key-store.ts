@@ -1,4 +1,4 @@
-import { type KeyRecord, type KeyStore, keyRecordSchema, quotaSchema } from "@varve/e2b-api/keys";
+import { type KeyRecord, type KeyStore, keyRecordSchema, quotaSchema } from "@varve/e2b-api/internal";
 import type { Quota } from "@varve/runtime";
 import { folder } from "../records.ts";
 import { absent, type Etcd, etcdUnavailable, put, remove, unchanged } from "./etcd.ts";

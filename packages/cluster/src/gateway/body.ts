@@ -1,5 +1,5 @@
 import type { ClientRequest, IncomingMessage } from "node:http";
-import { discardBody, HttpError, hasBody } from "@varve/e2b-api/cluster";
+import { discardBody, HttpError, hasBody } from "@varve/e2b-api/internal";
 
 const GATHER_MS = 60_000;
 

@@ -1,7 +1,7 @@
 // Sends a request to a node, and on to others for as long as that is safe and may help.
 import { setTimeout as sleep } from "node:timers/promises";
-import { HttpError, MOVED_HEADER, REFUSED_HEADER } from "@varve/e2b-api/cluster";
-import { codeOf } from "@varve/runtime";
+import { HttpError, MOVED_HEADER, REFUSED_HEADER } from "@varve/e2b-api/internal";
+import { codeOf } from "@varve/runtime/internal";
 import { type Exchange, type Whole, wholeOf } from "./exchange.ts";
 import type { Fleet } from "./fleet.ts";
 import { type Answer, NoAnswer, type Upstream } from "./upstream.ts";

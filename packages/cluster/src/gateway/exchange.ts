@@ -1,6 +1,6 @@
 import { type ClientRequest, type IncomingMessage, ServerResponse } from "node:http";
 import type { Duplex } from "node:stream";
-import { endToEndHeaders, GATEWAY_HEADERS, HttpError, splice, writeHead } from "@varve/e2b-api/cluster";
+import { endToEndHeaders, GATEWAY_HEADERS, HttpError, splice, writeHead } from "@varve/e2b-api/internal";
 import { Body } from "./body.ts";
 import type { Answer, Message } from "./upstream.ts";
 

@@ -1,7 +1,7 @@
 // Requests that every node must answer.
 import type { ClientRequest } from "node:http";
 import { createInterface } from "node:readline";
-import { HttpError, splitUrl } from "@varve/e2b-api/cluster";
+import { HttpError, splitUrl } from "@varve/e2b-api/internal";
 import { asJson, type Exchange, type Whole, wholeOf } from "./exchange.ts";
 import type { Fleet } from "./fleet.ts";
 import { MERGES, sumOf } from "./merges.ts";

@@ -1,5 +1,6 @@
 import { hash, randomInt } from "node:crypto";
-import { codeOf, messageOf, RuntimeError } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
+import { codeOf, messageOf } from "@varve/runtime/internal";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
 import type { ClusterAccess } from "../access.ts";

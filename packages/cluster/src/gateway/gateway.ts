@@ -11,7 +11,7 @@ import {
   retryHeaders,
   routeOf,
   splitUrl,
-} from "@varve/e2b-api/cluster";
+} from "@varve/e2b-api/internal";
 import type { Logger } from "pino";
 import { Registry } from "prom-client";
 import { type ClusterAccess, TOKEN_HEADER, tokenCheck } from "../access.ts";

@@ -3,12 +3,15 @@ import { setTimeout as sleep } from "node:timers/promises";
 import {
   type ClusterLink,
   type ClusterNode,
+  callerOf,
   HttpError,
+  Keyring,
+  type KeyStore,
+  meaningsOf,
   SandboxHttpError,
   SignedUrl,
   splitUrl,
-} from "@varve/e2b-api/cluster";
-import { callerOf, Keyring, type KeyStore, meaningsOf } from "@varve/e2b-api/keys";
+} from "@varve/e2b-api/internal";
 import type { Runtime } from "@varve/runtime";
 import type { z } from "zod";
 import type { Etcd } from "../etcd/etcd.ts";

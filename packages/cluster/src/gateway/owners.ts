@@ -1,7 +1,7 @@
 // Which node has a sandbox.
 import { hash } from "node:crypto";
-import { HttpError } from "@varve/e2b-api/cluster";
-import { codeOf } from "@varve/runtime";
+import { HttpError } from "@varve/e2b-api/internal";
+import { codeOf } from "@varve/runtime/internal";
 import { LRUCache } from "lru-cache";
 import type { Binding } from "../records.ts";
 import type { Scheduler } from "../scheduler/scheduler.ts";

@@ -1,4 +1,4 @@
-import { movedTo, type RequestClaims } from "@varve/e2b-api/cluster";
+import { movedTo, type RequestClaims } from "@varve/e2b-api/internal";
 import { z } from "zod";
 import { type Etcd, put, remove, unchanged } from "../etcd/etcd.ts";
 import { BINDINGS, folder, MEMBERS } from "../records.ts";

@@ -1,5 +1,5 @@
 // Holds an answer back until every node knows what the request wrote, so that the client's next request sees it.
-import { messageOf } from "@varve/runtime";
+import { messageOf } from "@varve/runtime/internal";
 import { LRUCache } from "lru-cache";
 import type { Logger } from "pino";
 import { type Exchange, wholeOf } from "./exchange.ts";

@@ -10,7 +10,7 @@ import { isIP } from "node:net";
 import type { Duplex } from "node:stream";
 import { createSecureContext } from "node:tls";
 import { urlToHttpOptions } from "node:url";
-import { codeOf, messageOf } from "@varve/runtime";
+import { codeOf, messageOf } from "@varve/runtime/internal";
 
 const CONNECT_MS = 3000;
 const IDLE_CONNECTIONS_MAX = 256;

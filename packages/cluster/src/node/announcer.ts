@@ -1,4 +1,5 @@
-import type { Background, Runtime } from "@varve/runtime";
+import type { Runtime } from "@varve/runtime";
+import type { Background } from "@varve/runtime/internal";
 import { put, type Write } from "../etcd/etcd.ts";
 import { LAYERS, LOADS, type Load, NODES, type NodeRecord } from "../records.ts";
 import { summarise } from "../scheduler/layer-summary.ts";

@@ -1,4 +1,5 @@
-import { type Found, type Holding, RuntimeError } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
+import type { Found, Holding } from "@varve/runtime/internal";
 import { absent, type Condition, type Entry, put, remove, unchanged, type Write } from "../etcd/etcd.ts";
 import { BINDINGS, type Binding, OWNED } from "../records.ts";
 import type { Seat } from "./seat.ts";

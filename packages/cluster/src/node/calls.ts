@@ -1,5 +1,6 @@
 // What gateways and nodes ask of a node: `POST /varve/node/NAME`, with JSON and the cluster's token.
-import { codeOf, messageOf, RuntimeError, type RuntimeErrorCode, type SandboxInfo } from "@varve/runtime";
+import { RuntimeError, type RuntimeErrorCode, type SandboxInfo } from "@varve/runtime";
+import { codeOf, messageOf } from "@varve/runtime/internal";
 import { Agent, request } from "undici";
 import { z } from "zod";
 import { type ClusterAccess, TOKEN_HEADER } from "../access.ts";

@@ -1,7 +1,8 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
-import type { Front } from "@varve/e2b-api";
+import type { Front } from "@varve/e2b-api/internal";
 import { PEER_PATH } from "@varve/oci-lazy";
-import { codeOf, messageOf, RuntimeError } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
+import { codeOf, messageOf } from "@varve/runtime/internal";
 import type { Logger } from "pino";
 import { ZodError } from "zod";
 import { TOKEN_HEADER, WRONG_TOKEN } from "../access.ts";

@@ -1,4 +1,5 @@
-import { type Background, type ForkShare, messageOf, type Runtime } from "@varve/runtime";
+import type { Runtime } from "@varve/runtime";
+import { type Background, type ForkShare, messageOf } from "@varve/runtime/internal";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
 import { LAYERS, LOADS, type Needs, NODES } from "../records.ts";

@@ -1,7 +1,8 @@
 import { join } from "node:path";
 import { isDeepStrictEqual } from "node:util";
-import { FileKeyStore, type KeyRecord, type KeyStore } from "@varve/e2b-api/keys";
-import type { Background, Quota } from "@varve/runtime";
+import { FileKeyStore, type KeyRecord, type KeyStore } from "@varve/e2b-api/internal";
+import type { Quota } from "@varve/runtime";
+import type { Background } from "@varve/runtime/internal";
 import { EtcdKeyStore } from "../etcd/key-store.ts";
 import type { Seat } from "./seat.ts";
 

@@ -1,8 +1,8 @@
 import { hostname } from "node:os";
-import type { Front } from "@varve/e2b-api";
-import type { ClusterLink } from "@varve/e2b-api/cluster";
-import { recordOfServerKey } from "@varve/e2b-api/keys";
-import { Background, type Runtime, RuntimeError } from "@varve/runtime";
+import type { ClusterLink, Front } from "@varve/e2b-api/internal";
+import { recordOfServerKey } from "@varve/e2b-api/internal";
+import { type Runtime, RuntimeError } from "@varve/runtime";
+import { Background } from "@varve/runtime/internal";
 import type { Logger } from "pino";
 import type { Registry } from "prom-client";
 import { type ClusterAccess, tokenCheck } from "../access.ts";

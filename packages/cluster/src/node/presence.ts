@@ -1,4 +1,5 @@
-import { type Background, codeOf, messageOf, newId, type Runtime, RuntimeError } from "@varve/runtime";
+import { type Runtime, RuntimeError } from "@varve/runtime";
+import { type Background, codeOf, messageOf, newId } from "@varve/runtime/internal";
 import type { Logger } from "pino";
 import { absent, put, unchanged, type Write } from "../etcd/etcd.ts";
 import { CLEARING, CLUSTER, MEMBERS, NODES, type NodeRecord, OWNED } from "../records.ts";

@@ -1,4 +1,5 @@
-import type { Background, Runtime } from "@varve/runtime";
+import type { Runtime } from "@varve/runtime";
+import type { Background } from "@varve/runtime/internal";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
 import { absent, put, remove, unchanged } from "../etcd/etcd.ts";

@@ -1,5 +1,6 @@
 import { setTimeout } from "node:timers/promises";
-import { type Background, KeyedQueue, type Quota, type Sandboxes } from "@varve/runtime";
+import type { Quota, Sandboxes } from "@varve/runtime";
+import { type Background, KeyedQueue } from "@varve/runtime/internal";
 import { noneWrittenSince, put, remove, type Write } from "../etcd/etcd.ts";
 import { USES } from "../records.ts";
 import type { Seat } from "./seat.ts";

@@ -1,6 +1,7 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import type { PeerStatistics } from "@varve/oci-lazy";
-import { Background, type Runtime } from "@varve/runtime";
+import type { Runtime } from "@varve/runtime";
+import { Background } from "@varve/runtime/internal";
 import type { Logger } from "pino";
 import { type ClusterAccess, TOKEN_HEADER } from "../access.ts";
 import type { Etcd } from "../etcd/etcd.ts";

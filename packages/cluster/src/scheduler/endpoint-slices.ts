@@ -1,6 +1,7 @@
 import { isIPv6 } from "node:net";
 import { DiscoveryV1Api, KubeConfig } from "@kubernetes/client-node";
-import { RuntimeError, within } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
+import { within } from "@varve/runtime/internal";
 import type { AddressSource } from "./polled-discovery.ts";
 
 const LIST_MS = 10_000;

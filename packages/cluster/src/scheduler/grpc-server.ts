@@ -3,7 +3,8 @@ import { createSecureServer, createServer, type Http2Session } from "node:http2"
 import type { AddressInfo } from "node:net";
 import { Code, ConnectError, type ConnectRouter, type Interceptor } from "@connectrpc/connect";
 import { connectNodeAdapter } from "@connectrpc/connect-node";
-import { codeOf, messageOf, RuntimeError } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
+import { codeOf, messageOf } from "@varve/runtime/internal";
 import type { Logger } from "pino";
 import { type ClusterAccess, TOKEN_HEADER, tokenCheck, WRONG_TOKEN } from "../access.ts";
 import { Scheduler as Service } from "./gen/scheduler_pb.ts";

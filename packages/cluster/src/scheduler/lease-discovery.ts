@@ -1,4 +1,4 @@
-import { within } from "@varve/runtime";
+import { within } from "@varve/runtime/internal";
 import { Etcd, etcdUnavailable } from "../etcd/etcd.ts";
 import { Mirror } from "../etcd/mirror.ts";
 import type { EtcdSettings } from "../etcd/settings.ts";

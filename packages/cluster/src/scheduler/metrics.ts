@@ -1,4 +1,4 @@
-import { codeOf } from "@varve/runtime";
+import { codeOf } from "@varve/runtime/internal";
 import { Gauge, Histogram, type Registry } from "prom-client";
 import type { KnownNode, Scheduler } from "./scheduler.ts";
 

@@ -1,4 +1,5 @@
-import { RuntimeError, type VmmIdentity, whyIncompatible } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
+import { type VmmIdentity, whyIncompatible } from "@varve/runtime/internal";
 import type { Load, Needs, NodeRecord } from "../records.ts";
 import { markOf, marksIn } from "./layer-summary.ts";
 import { Pool } from "./pool.ts";

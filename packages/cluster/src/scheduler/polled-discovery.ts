@@ -1,4 +1,5 @@
-import { Background, messageOf, RuntimeError } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
+import { Background, messageOf } from "@varve/runtime/internal";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
 import type { ClusterAccess } from "../access.ts";

@@ -1,5 +1,5 @@
 import { hash } from "node:crypto";
-import type { VmmIdentity } from "@varve/runtime";
+import type { VmmIdentity } from "@varve/runtime/internal";
 import type { Load, Needs, NodeRecord } from "../../src/records.ts";
 
 export const GiB = 2 ** 30;

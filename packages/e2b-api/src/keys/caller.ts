@@ -1,7 +1,7 @@
+import { DEFAULT_TEAM } from "@varve/runtime/internal";
 import { z } from "zod";
 
-/** The operator's team. Its names have no namespace. */
-export const DEFAULT_TEAM = "default";
+export { DEFAULT_TEAM };
 
 /** A team's name is also the namespace of its templates. */
 export const teamName = z

@@ -1,19 +1,29 @@
 // Compiles the package in the working directory to dist/. Node runs no TypeScript from node_modules.
 import { execFileSync } from "node:child_process";
-import { mkdtempDisposableSync, rmSync, writeFileSync } from "node:fs";
+import { mkdtempDisposableSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 
 const root = resolve(import.meta.dirname, "..");
+const isLibrary = "exports" in JSON.parse(readFileSync("package.json", "utf8"));
 // Inside the checkout, so that the compiler finds the workspace's type packages.
-using scratch = mkdtempDisposableSync(join(root, ".varve", "compile-"));
+using scratch = mkdtempDisposableSync(join(root, "node_modules", ".compile-"));
 const project = join(scratch.path, "tsconfig.json");
 writeFileSync(
   project,
   JSON.stringify({
     extends: join(root, "tsconfig.base.json"),
-    compilerOptions: { rootDir: resolve("src"), outDir: resolve("dist"), declaration: true },
+    // `npm run typecheck` checks the types of all packages at once.
+    compilerOptions: {
+      rootDir: resolve("src"),
+      outDir: resolve("dist"),
+      declaration: isLibrary,
+      stripInternal: true,
+      noCheck: true,
+    },
     include: [resolve("src")],
   }),
 );
 rmSync("dist", { recursive: true, force: true });
-execFileSync("tsc", ["--project", project], { stdio: ["ignore", 2, 2] });
+execFileSync(process.execPath, [join(root, "node_modules/typescript/bin/tsc"), "--project", project], {
+  stdio: ["ignore", 2, 2],
+});

@@ -14,6 +14,7 @@ PACKAGES=(
 TEST_PACKAGES=(
   busybox-static fio bindfs util-linux tmux python3 python3-venv
   docker-registry umoci skopeo buildah apache2-utils attr libcap2-bin openssl libfaketime zsh fish
+  git systemd tini
 )
 TOOLS=(rclone=rclone)
 TEST_TOOLS=(

@@ -1,7 +1,7 @@
 # Builds the binding to libext2fs. The output is renamed into place, because running processes have the old one mapped.
 NODE_API := $(shell node -p "require('node-api-headers').include_dir")
 CFLAGS ?= -O2 -g
-override CFLAGS += -std=gnu11 -fPIC -fvisibility=hidden -Wall -Wextra -Werror -D_GNU_SOURCE -DNAPI_VERSION=9
+override CFLAGS += -std=gnu11 -fPIC -fvisibility=hidden -Wall -Wextra $(WERROR) -D_GNU_SOURCE -DNAPI_VERSION=9
 
 build/ext4.node: $(wildcard c/*.c c/*.h) Makefile
 	@$(CC) $(CFLAGS) -E -include ext2fs/ext2fs.h -x c /dev/null >/dev/null 2>&1 || { \

@@ -8,6 +8,7 @@ import { checkNotAMember, type NodeFlags, planNode } from "./join.ts";
 import { type ListenFlags, printVariables, shellQuoted, tlsFilesOf } from "./listener.ts";
 import type { ObserveFlags } from "./observe-options.ts";
 import { Observer } from "./observer.ts";
+import { takeNotifier } from "./systemd/notify.ts";
 
 export interface ServeFlags extends ObserveFlags, ExpiryFlags, ListenFlags, NodeFlags {
   readonly dataDir: string;
@@ -39,6 +40,7 @@ function keyExpression(key: string, { apiKeyFile, dataDir }: ServeFlags): string
 
 /** Runs until SIGTERM or SIGINT, which leave the sandboxes running for the next start. */
 export async function serve(flags: ServeFlags): Promise<void> {
+  const notifyReady = takeNotifier();
   using observer = await Observer.start("server", flags);
   const { logger, registry } = observer;
   const givenKey = flags.apiKeyFile ? keyFromFile(flags.apiKeyFile) : keyFromEnvironment();
@@ -98,6 +100,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
     await node?.accept();
     observer.readyWhen(() => node?.mayAnswer ?? true);
     printVariables("Varve is ready.", flags, server.port, keyExpression(apiKey, flags));
+    await notifyReady();
     const signal = await signalled.promise;
     observer.readyWhen(() => false);
     // From 'varve stop --wait', which pauses the sandboxes of any other server itself.

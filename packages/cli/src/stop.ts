@@ -56,7 +56,7 @@ export async function stop(flags: StopFlags): Promise<void> {
       dataDirectory: flags.dataDir,
       vmm: flags.vmm,
       poolSize: 0,
-      logger: createLogger(),
+      logger: createLogger("warn"),
     });
     const paused = await runtime.pauseAll();
     outcome = `Sandboxes paused: ${paused}.`;

@@ -112,6 +112,8 @@ test.each([
   ["pool-size = 1\npool_size = 2", ":2: pool-size is set twice."],
   ["port = 1\nport = 2", "Give each key once"],
   ["\n\ncache-size = 20GiB", ":3: this is not TOML"],
+  ["port =\u00A01", "no-break space"],
+  ["# Old Mac\rport = 1\r", "not with CR alone"],
   [Buffer.from("\uFEFFport = 1", "utf16le"), "Save it as UTF-8."],
   ["#".repeat(2 ** 20 + 1), "larger than 1 MiB"],
 ])("bad file %# is refused with its place and the mend", async (text, message) => {

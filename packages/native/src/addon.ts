@@ -8,7 +8,8 @@ function load(): unknown {
     return createRequire(import.meta.url)(path);
   } catch (cause) {
     const reason = cause instanceof Error ? cause.message.split("\n")[0] : String(cause);
-    const mend = "Build it with 'npm rebuild @varve/native', or with 'npm run setup' in a checkout.";
+    const mend =
+      "Run 'apt-get install gcc make libc6-dev liburing-dev libzstd-dev liblz4-dev libext2fs-dev', and then 'varve setup' or 'npm rebuild'.";
     throw Object.assign(new Error(`Cannot load the native addon: ${reason}. ${mend}`, { cause }), {
       code: "ADDON_MISSING",
     });

@@ -5,7 +5,7 @@ import { lstat, open, readdir, readFile, readlink, realpath } from "node:fs/prom
 import { join, posix, relative } from "node:path";
 import { pipeline } from "node:stream/promises";
 import dockerignore from "@balena/dockerignore";
-import { decompressed } from "@varve/oci-lazy";
+import { decompressed } from "@varve/oci-lazy/client";
 import { pack } from "tar-stream";
 import { CliError } from "../errors.ts";
 import { globSource } from "./words.ts";

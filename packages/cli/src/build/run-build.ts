@@ -5,7 +5,7 @@ import { basename, dirname, join } from "node:path";
 import { json } from "node:stream/consumers";
 import { pipeline } from "node:stream/promises";
 import { constants, createZstdCompress } from "node:zlib";
-import { findCredentials, parseImageReference, resolveAccess } from "@varve/oci-lazy";
+import { findCredentials, parseImageReference, resolveAccess } from "@varve/oci-lazy/client";
 import { type ShapeFlags, withAbsolutePath } from "../arguments.ts";
 import { type BuildAddress, followBuild } from "../builds.ts";
 import { Client, segment } from "../client.ts";

@@ -6,6 +6,7 @@ import { withListenOptions } from "../listener.ts";
 import { withObserveOptions } from "../observe-options.ts";
 import type { ServeFlags } from "../serve.ts";
 import type { StopFlags } from "../stop.ts";
+import { addHostCommands } from "./host.ts";
 import { withExpiryOptions } from "./storage.ts";
 
 function parseFactor(text: string): number {
@@ -50,8 +51,12 @@ export function addServerCommands(program: Command): void {
     .option("--network-allow <cidr[:port]>", "a private range that guests may reach (repeatable)", collectEach)
     .option("--network-deny <cidr>", "a further range that no guest reaches (repeatable)", collectEach)
     .option("--network-dns <address[:port]>", "a resolver for guests (repeatable; default: the host's)", collectEach);
-  withNodeOptions(withExpiryOptions(withObserveOptions(withLibraryOptions(serve)))).action(async (flags: ServeFlags) =>
-    (await import("../serve.ts")).serve(flags),
+  withNodeOptions(withExpiryOptions(withObserveOptions(withLibraryOptions(serve)))).action(
+    async (flags: ServeFlags) => {
+      // Before anything that needs an addon is imported, and before a first sandbox misses a program.
+      (await import("@varve/runtime/host")).checkCompiled();
+      await (await import("../serve.ts")).serve(flags);
+    },
   );
 
   withLibraryOptions(program.command("stop"), { hidden: true })
@@ -60,4 +65,6 @@ export function addServerCommands(program: Command): void {
     .addOption(vmmOption().hideHelp())
     .option("--wait", "also wait until the repository has every pause and snapshot")
     .action(async (flags: StopFlags) => (await import("../stop.ts")).stop(flags));
+
+  addHostCommands(program, serve);
 }

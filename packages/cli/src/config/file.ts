@@ -27,6 +27,13 @@ async function readText(path: string): Promise<string> {
   throw new CliError(`${path} is not UTF-8 text, which TOML must be. Save it as UTF-8.`);
 }
 
+function mendFor(reason: string, line: string): string {
+  if (reason.includes("redefine")) return "Give each key once, and several values as a list.";
+  if (line.includes("\r")) return "End lines with LF or CRLF, not with CR alone.";
+  if (/[^\S \t]/.test(line)) return "The line has a no-break space or the like, as from a web page. Type plain spaces.";
+  return 'Write KEY = VALUE, with straight quotes around all but numbers, as in cache-size = "20GiB".';
+}
+
 /** The parser's own message quotes the line, which may hold a secret. */
 function parseToml(text: string, path: string): Record<string, unknown> {
   try {
@@ -34,9 +41,7 @@ function parseToml(text: string, path: string): Record<string, unknown> {
   } catch (error) {
     if (!(error instanceof TomlError)) throw error;
     const reason = error.message.split("\n")[0].replace("Invalid TOML document: ", "");
-    const mend = /redefine/.test(reason)
-      ? "Give each key once, and several values as a list."
-      : `Write KEY = VALUE, with straight quotes around all but numbers, as in cache-size = "20GiB".`;
+    const mend = mendFor(reason, text.split(/\r?\n/)[error.line - 1] ?? "");
     throw new CliError(`${path}:${error.line}: this is not TOML: ${reason}. ${mend}`);
   }
 }

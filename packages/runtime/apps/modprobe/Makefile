@@ -3,4 +3,4 @@ BUILD ?= ../../build
 
 $(BUILD)/varve-modprobe: modprobe.c Makefile
 	@mkdir -p $(BUILD)
-	@$(CC) -O2 -std=gnu2x -D_GNU_SOURCE -Wall -Wextra -Werror -static -s -o $@.$$$$ modprobe.c && mv $@.$$$$ $@
+	@$(CC) -O2 -std=gnu2x -D_GNU_SOURCE -Wall -Wextra $(WERROR) -static -s -o $@.$$$$ modprobe.c && mv $@.$$$$ $@

@@ -49,7 +49,7 @@ async function readAgent(): Promise<Buffer> {
     return await readFile(AGENT_PATH);
   } catch (cause) {
     if (codeOf(cause) !== "ENOENT") throw cause;
-    throw new RuntimeError("HOST_UNFIT", `The guest agent ${AGENT_PATH} is not built. Run 'npm run setup'.`, { cause });
+    throw new RuntimeError("HOST_UNFIT", `The guest agent ${AGENT_PATH} is not built. Run 'varve setup'.`, { cause });
   }
 }
 

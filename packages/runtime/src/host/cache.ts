@@ -1,7 +1,6 @@
 import { existsSync } from "node:fs";
 import { mkdir, open, readdir, rename, rm } from "node:fs/promises";
 import { join, resolve } from "node:path";
-import { lock } from "@varve/native";
 import { syncPath } from "./files.ts";
 
 /** The cache holds what all of a machine's servers share and can make again: the guest kernel and the base image. */
@@ -24,6 +23,8 @@ export async function ensureCached(
 ): Promise<string> {
   const entry = join(cache.directory, name);
   if (existsSync(entry)) return entry;
+  // Not before, so that `varve doctor` can look into the cache of a host that has no addon.
+  const { lock } = await import("@varve/native");
   await mkdir(cache.directory, { recursive: true });
   await using guard = await open(`${entry}.lock`, "w");
   await lock(guard.fd, "exclusive", cache.signal);

@@ -7,13 +7,14 @@ import { RuntimeError } from "../errors.ts";
 const OUTPUT_CHARACTERS_KEPT = 4096;
 
 /** The Debian package of each program that the runtime runs. */
-const PACKAGES = {
+export const PACKAGES = {
   "qemu-system-x86_64": "qemu-system-x86",
   mmdebstrap: "mmdebstrap",
   depmod: "kmod",
   "dpkg-deb": "dpkg",
   zstd: "zstd",
   xz: "xz-utils",
+  make: "make",
 } as const;
 
 export type Program = keyof typeof PACKAGES;
@@ -25,10 +26,7 @@ export function findProgram(name: Program): string {
       return join(directory, name);
     } catch {}
   }
-  throw new RuntimeError(
-    "HOST_UNFIT",
-    `${name} is not installed. Run 'apt-get install ${PACKAGES[name]}', or 'npm run setup' in Varve's checkout.`,
-  );
+  throw new RuntimeError("HOST_UNFIT", `${name} is not installed. Run 'apt-get install ${PACKAGES[name]}'.`);
 }
 
 /** Runs a program to its end, also after an abort, so that it can undo its own work. */

@@ -40,7 +40,7 @@ export interface Launch extends Disposable {
 }
 
 export function checkLauncher(): void {
-  if (!existsSync(LAUNCHER)) throw new RuntimeError("HOST_UNFIT", `${LAUNCHER} is not built. Run 'npm run setup'.`);
+  if (!existsSync(LAUNCHER)) throw new RuntimeError("HOST_UNFIT", `${LAUNCHER} is not built. Run 'varve setup'.`);
 }
 
 /** Resolves when the steps before `fork` are taken. */

@@ -32,7 +32,7 @@ export async function decide(options: VmmOptions, cpu: HostCpu, env = process.en
     return { cpu, firecracker: await findFirecracker(cacheDirectory, env) };
   } catch (cause) {
     if (choice === "auto" && !env.VARVE_FIRECRACKER) return and(messageOf(cause));
-    const mend = "Name a good copy in VARVE_FIRECRACKER, or unset that and run 'npm run setup'.";
+    const mend = "Name a good copy in VARVE_FIRECRACKER, or unset that and run 'varve setup'.";
     throw new RuntimeError("HOST_UNFIT", `${messageOf(cause)}. ${mend}`, { cause });
   }
 }

@@ -1,0 +1,49 @@
+import { mkdirSync, mkdtempDisposableSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join, relative } from "node:path";
+import { expect, test } from "vitest";
+import { output, run, VARVE } from "../../../test/support/run.ts";
+
+const UNITS = "etc/systemd/system";
+const scratch = () => mkdtempDisposableSync(join(tmpdir(), "varve-units-"));
+
+const filesIn = (root: string): string[] =>
+  readdirSync(root, { recursive: true, withFileTypes: true })
+    .filter((entry) => !entry.isDirectory())
+    .map((entry) => relative(root, join(entry.parentPath, entry.name)))
+    .sort();
+
+test("install writes units that systemd accepts, and uninstall keeps the settings and the data", async () => {
+  using root = scratch();
+  const data = '/srv/100% "odd" $HOME';
+  await output(VARVE, ["install", "--root", root.path, "--data-dir", data]);
+  const units = ["varve.service", "varve-vms.service", "varve-sandboxes.service"].map((name) =>
+    join(root.path, UNITS, name),
+  );
+  // It exits with 0 after a mere warning.
+  expect(await run("systemd-analyze", ["verify", "--man=no", ...units])).toEqual({ status: 0, stdout: "", stderr: "" });
+  expect(readFileSync(units[1], "utf8")).toContain('RequiresMountsFor="/srv/100%% \\"odd\\" $HOME"');
+  expect(await output("systemctl", ["--root", root.path, "is-enabled", "varve"])).toBe("enabled");
+  expect(statSync(join(root.path, "etc/varve/varve.env")).mode & 0o777).toBe(0o600);
+
+  const settings = join(root.path, "etc/varve/varve.toml");
+  writeFileSync(settings, 'data-dir = "/data"\n');
+  await output(VARVE, ["install", "--root", root.path], { env: { VARVE_DATA_DIR: "/of/this/shell" } });
+  expect(readFileSync(units[1], "utf8")).toContain("RequiresMountsFor=/data ");
+  expect((await run(VARVE, ["install", "--root", root.path, "--data-dir", "/other"])).stderr).toContain("Set data-dir");
+
+  mkdirSync(join(root.path, "data"));
+  writeFileSync(join(root.path, "data/records.sqlite"), "");
+  await output(VARVE, ["uninstall", "--root", root.path]);
+  expect(filesIn(root.path)).toEqual(["data/records.sqlite", "etc/varve/varve.env", "etc/varve/varve.toml"]);
+  expect(readFileSync(settings, "utf8")).toBe('data-dir = "/data"\n');
+});
+
+test.each(["install", "uninstall"])("%s leaves a unit that the operator wrote alone", async (command) => {
+  using root = scratch();
+  mkdirSync(join(root.path, UNITS), { recursive: true });
+  writeFileSync(join(root.path, UNITS, "varve.service"), "[Service]\n");
+  const outcome = await run(VARVE, [command, "--root", root.path]);
+  expect(outcome).toMatchObject({ status: 1, stderr: expect.stringContaining("Move it away") });
+  expect(filesIn(root.path)).toEqual([`${UNITS}/varve.service`]);
+});

@@ -18,7 +18,7 @@ export const rows: Row[] = [
   {
     id: "claim",
     unit: "ms",
-    rounds: 41,
+    rounds: 21,
     async prepare({ cleanup, note }) {
       const server = cleanup.use(await TestServer.start());
       const cluster = cleanup.use(await TestKubernetes.start());

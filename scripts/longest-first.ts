@@ -3,6 +3,10 @@ import { BaseSequencer, type TestSpecification } from "vitest/node";
 
 /** The files that take a minute or so, longest first. */
 const LONGEST = [
+  "test/failures.cluster.test.ts",
+  "packages/kube/test/controller.kube.test.ts",
+  "test/ownership.cluster.test.ts",
+  "test/chart.cluster.test.ts",
   "test/bench.e2e.test.ts",
   "test/install.e2e.test.ts",
   "test/templates.e2e.test.ts",

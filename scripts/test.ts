@@ -5,10 +5,10 @@ import { type Part, runLanes } from "./lanes.ts";
 const cores = Math.min(8, availableParallelism());
 
 const front: Part[] = [
-  // Leases run out in real time, so these leave a core free. They mostly wait, and the labs use that time.
+  // Leases run out in real time, so these go before the busiest suites. The labs use the time that they wait.
   {
     name: "cluster, kube",
-    command: `vitest run --project cluster --project kube --passWithNoTests --maxWorkers ${Math.max(1, cores - 1)}`,
+    command: `vitest run --project cluster --project kube --maxWorkers ${cores}`,
   },
   // One more than there are cores, because some test is always waiting.
   { name: "unit, e2e", command: `vitest run --project unit --project e2e --maxWorkers ${cores + 1}` },

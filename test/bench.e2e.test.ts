@@ -4,7 +4,7 @@ import { whyNoEtcd } from "./support/etcd.ts";
 import { whyNoMinio } from "./support/minio.ts";
 import { output, run } from "./support/run.ts";
 
-const NEED_SERVERS = ["resume-remote", "gateway-exec", "peer-origin-bytes", "schedule-1000", "locality-bytes"];
+const NEED_SERVERS = ["resume-remote", "gateway-exec", "peer-origin-bytes", "schedule-1000", "locality-bytes", "claim"];
 /** bench.lab.test.ts runs it in a guest that is booted anyway. */
 const IN_THE_LAB = ["ublk-read-4k"];
 /** Loading the rows takes seconds, so several share a process. */
@@ -18,7 +18,7 @@ for (const group of groups) {
   test(`${group.join(", ")} run at a small size`, { timeout: 900_000 }, () => expectRows(group));
 }
 
-test("those that need MinIO or etcd run at a small size", { timeout: 900_000 }, async ({ skip }) => {
+test("those that need conda-forge's servers run at a small size", { timeout: 900_000 }, async ({ skip }) => {
   const reason = whyNoMinio() ?? whyNoEtcd();
   skip(reason !== undefined, reason);
   await expectRows(ids.filter((id) => NEED_SERVERS.includes(id)));

@@ -2,6 +2,7 @@ import { closeSync, openSync, rmSync, writeSync } from "node:fs";
 import { mkdir, mkdtempDisposable, readdir, readFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
 import { Sandbox, Volume } from "e2b";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
 import { askKeeper, eventually, sh, startKeeper } from "./support/guests.ts";
@@ -75,6 +76,21 @@ test("a capture fails clearly, the sandbox runs on, and its next capture is whol
   await server.killAll();
   await server.varve("gc");
   expect(await readdir(join(directory, "blobs"))).toEqual([]);
+});
+
+test("guests that are held for long, with many writes under way, finish them all", async () => {
+  const sandboxes = await Promise.all([create(), create()]);
+  const writes = "for n in {1..12}; do dd if=/dev/shm/source of=$n bs=64k oflag=direct status=none & done; wait";
+  await Promise.all(sandboxes.map((sandbox) => sh(sandbox, "head -c 128k /dev/urandom >/dev/shm/source")));
+  fill();
+  const writing = sandboxes.map((sandbox) =>
+    sh(sandbox, `${writes}; for n in {1..12}; do cmp $n /dev/shm/source; done`),
+  );
+  await eventually(() => expect(server.log).toMatch(/waits for space/));
+  // Several rounds of retries.
+  await setTimeout(8000);
+  empty();
+  expect(await Promise.all(writing)).toEqual(["", ""]);
 });
 
 test("a guest that is held while the server waits for its write-back goes on once there is space", async () => {

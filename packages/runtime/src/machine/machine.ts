@@ -61,17 +61,22 @@ export class Machine implements MergeTaker, AsyncDisposable {
     });
     host.compactor.machines.add(this);
     let warnedAt = 0;
-    vm.onDiskFull(() =>
+    let isWaiting = false;
+    vm.onDiskFull((retry) => {
+      // Each write under way reports it. A retry for each would multiply with every round.
+      if (isWaiting) return;
+      isWaiting = true;
       host.background.run("resume a VM after a full disk", async () => {
         if (Date.now() - warnedAt > DISK_FULL_WARNING_MS) {
           warnedAt = Date.now();
           host.logger.warn(`A VM waits for space. ${diskIsFull(host.store.directory.root, undefined).message}`);
         }
         await host.background.sleep(DISK_FULL_RETRY_MS);
+        isWaiting = false;
         // Not in its turn, whose holder may be waiting for this very guest.
-        if (!this.#ended && !this.#halted) await vm.resume();
-      }),
-    );
+        if (!this.#ended && !this.#halted) await retry();
+      });
+    });
   }
 
   get id(): string {

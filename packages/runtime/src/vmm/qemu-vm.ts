@@ -42,9 +42,11 @@ export class QemuVm extends JailedVm implements Vm {
     await untilSilent(this.#agent, () => this.#qmp.execute("stop"));
   }
 
-  onDiskFull(listener: () => void): void {
+  onDiskFull(listener: (retry: () => Promise<unknown>) => void): void {
+    // A `cont` just after the error only cancels the stop, and QEMU repeats the failed writes only after a real one.
+    const retry = (): Promise<unknown> => Promise.all([this.#qmp.execute("stop"), this.#qmp.execute("cont")]);
     this.#qmp.onEvent = (name, data) => {
-      if (name === "BLOCK_IO_ERROR" && data?.action === "stop") listener();
+      if (name === "BLOCK_IO_ERROR" && data?.action === "stop") listener(retry);
     };
   }
 

@@ -92,8 +92,8 @@ export interface Vm {
   connectAgent(): Promise<Duplex>;
   /** Halts the guest, drains its I/O and flushes its disk. Nothing changes its memory or state until `resume`. */
   stop(): Promise<void>;
-  /** Calls `listener` whenever the VMM stops the guest because the host's disk is full. `resume` tries again. */
-  onDiskFull(listener: () => void): void;
+  /** Calls `listener` whenever the VMM stops the guest because the host's disk is full. `retry` lets it try again. */
+  onDiskFull(listener: (retry: () => Promise<unknown>) => void): void;
   /** Does nothing to a VM that runs. */
   resume(): Promise<void>;
   /** Writes a stopped VM's state to `statePath`, and has `store` copy its pages. Gives what `touchedMemory` would. */

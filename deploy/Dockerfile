@@ -16,8 +16,10 @@ COPY . .
 # Set-up also fetches the guest kernel and makes the base image, so that a node starts without Debian's archive.
 RUN scripts/setup.sh && mkdir /guest \
     && find .varve -maxdepth 1 -type d \( -name kernel -o -name 'base-*' -o -name 'firecracker*' \) -exec mv -t /guest {} +
+# npm's install succeeds even if the addons fail to compile, which the last command does not.
 RUN mkdir /tarballs && npm pack --silent --workspaces --pack-destination /tarballs \
-    && npm install --prefix /opt/varve --no-audit --no-fund /tarballs/*.tgz
+    && npm install --prefix /opt/varve --no-audit --no-fund /tarballs/*.tgz \
+    && /opt/varve/node_modules/.bin/varve setup --compile-only
 
 FROM system
 COPY --from=rclone /usr/local/bin/rclone /usr/local/bin/

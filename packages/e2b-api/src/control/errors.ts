@@ -103,7 +103,9 @@ export function errorBody(error: unknown, logger: FastifyBaseLogger): ErrorBody 
     logger.error(error, "A request failed");
     return { code: 500, message: "The server met a fault of its own. Its log has the details." };
   }
-  const code = RUNTIME_STATUSES[error.code] ?? (error.code.startsWith("IMAGE_") ? 422 : 500);
+  // The image converter names the system's error only in its message.
+  const kind = error.code === "IMAGE_LOCAL" && /no space left on device/i.test(error.message) ? "ENOSPC" : error.code;
+  const code = RUNTIME_STATUSES[kind] ?? (error.code.startsWith("IMAGE_") ? 422 : 500);
   if (code >= 500) logger.error(error.message);
   return { code, message: error.message, error_code: error.code, nodeID: nodeNamedBy(error) };
 }

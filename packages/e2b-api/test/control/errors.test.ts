@@ -12,6 +12,11 @@ test.each([
   expect(body).toEqual({ code: status, error_code: code, message: expect.stringContaining("the cause") });
 });
 
-test.each(["ENOSPC", "EDQUOT", "OVERLAYBD_NO_SPACE"])("the host's %s gives 507 wherever it arises", (code) => {
-  expect(errorBody(Object.assign(new Error("no room"), { code }), pino({ enabled: false })).code).toBe(507);
-});
+test.each(["ENOSPC", "EDQUOT", "OVERLAYBD_NO_SPACE", "IMAGE_LOCAL"])(
+  "the host's %s gives 507 wherever it arises",
+  (code) => {
+    expect(
+      errorBody(Object.assign(new Error("No space left on device"), { code }), pino({ enabled: false })).code,
+    ).toBe(507);
+  },
+);

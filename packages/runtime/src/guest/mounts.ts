@@ -1,4 +1,5 @@
 // Makes partitions of the rack's bays, and mounts their file systems.
+import { setTimeout } from "node:timers/promises";
 import { BAY_BYTES } from "@varve/ublk";
 import type { Drive, Mount } from "../content.ts";
 import { Batch, type Call, type CallOptions } from "./batch.ts";
@@ -11,6 +12,9 @@ import { words } from "./protocol.ts";
 const RACK = "/dev/vdb";
 /** A subdirectory can be taken only from a mount that has a place. Only root may look here, and only for a moment. */
 const STAGE = "/run/varve-drives";
+/** A transfer is answered before its file is closed, so a mount may be busy for a moment with nobody using it. */
+const BUSY_TRIES = 10;
+const BUSY_RETRY_MS = 100;
 const CALL = {
   umount2: 166,
   syncfs: 306,
@@ -118,10 +122,14 @@ export async function mountDrive(channel: Channel, drive: GuestDrive, mount: Mou
 
 /** Unless it is `lazy`, it fails with `EBUSY` while the mount is in use. The guest may have unmounted it already. */
 export async function unmount(channel: Channel, path: string, { lazy }: { readonly lazy: boolean }): Promise<void> {
-  const batch = new Batch();
-  const call = batch.call(CALL.umount2, [path, lazy ? MNT_DETACH : 0], { tolerate: "any", subject: path });
-  const results = await channel.run(batch);
-  if (![ERRNO.EINVAL, ERRNO.ENOENT].includes(results.errno(call))) results.value(call);
+  for (let tries = 1; ; tries++) {
+    const batch = new Batch();
+    const call = batch.call(CALL.umount2, [path, lazy ? MNT_DETACH : 0], { tolerate: "any", subject: path });
+    const results = await channel.run(batch);
+    if ([ERRNO.EINVAL, ERRNO.ENOENT].includes(results.errno(call))) return;
+    if (results.errno(call) !== ERRNO.EBUSY || tries === BUSY_TRIES) return void results.value(call);
+    await setTimeout(BUSY_RETRY_MS);
+  }
 }
 
 type Action = "sync" | "freeze" | "thaw" | "grow" | "shut down";

@@ -1,6 +1,6 @@
 import * as fc from "fast-check";
 import { expect, test } from "vitest";
-import { type Mount, planMounts, wantedMounts } from "../src/claim-volumes/plan.ts";
+import { checkNothingCovered, innerOf, type Mount, planMounts, wantedMounts } from "../src/claim-volumes/plan.ts";
 
 const template = { mounts: [{ mountPath: "/data", volume: "empty", readOnly: true }, { mountPath: "/spare" }] };
 const claimAt = (mountPath: string) => ({ mounts: [{ mountPath, volume: "mine" }] });
@@ -55,4 +55,15 @@ test("any plan reaches its goal, never takes away an outer mount first, and hide
     expect(planMounts([...state.values()], wanted)).toEqual({ unmount: [], mount: [] });
   });
   await fc.assert(property, { seed: 1, numRuns: 500 });
+});
+
+test("a volume may lie beside or inside the container's own mounts, but not over one", () => {
+  const check = (path: string) => () => checkNothingCovered([{ name: "v", path }], ["/work/.creds/"]);
+  for (const path of ["/work", "/work/.creds"]) expect(check(path)).toThrow(/would cover .*\.creds/);
+  for (const path of ["/wor", "/work/.creds2", "/work/.creds/more"]) expect(check(path)).not.toThrow();
+});
+
+test("inner mounts are cleared from the deepest up", () => {
+  const mounts = ["/a", "/a/b", "/ab", "/a/b/c"].map((path) => ({ name: "v", path }));
+  expect(innerOf(mounts).map(({ path }) => path)).toEqual(["/a/b/c", "/a/b"]);
 });

@@ -33,6 +33,7 @@ test("a snapshot's own terms come before its class's, and those before the defau
 test("a deleted class's terms go on holding, and an edited one's change", () => {
   const terms = termsOf(takenOn(1), weekly);
   expect(termsOf(takenOn(1, terms), undefined)).toEqual(terms);
+  expect(termsOf(takenOn(1, terms, { snapshotClassName: "misspelt" }), undefined)).toEqual(terms);
   expect(termsOf(takenOn(1, terms), { ...weekly, spec: { deletionPolicy: "Retain" } }).expirationTime).toBe(undefined);
 });
 

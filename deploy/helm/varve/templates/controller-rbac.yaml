@@ -20,10 +20,10 @@ rules:
     verbs: [patch]
   - apiGroups: [extensions.agents.x-k8s.io]
     resources: [sandboxtemplates, sandboxwarmpools]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   - apiGroups: [extensions.agents.x-k8s.io]
     resources: [sandboxclaims]
-    verbs: [get, list, watch, patch, delete]
+    verbs: [list, watch, patch, delete]
   - apiGroups: [extensions.agents.x-k8s.io]
     resources: [sandboxclaims/status, sandboxwarmpools/status]
     verbs: [patch]
@@ -33,10 +33,10 @@ rules:
     verbs: [update]
   - apiGroups: [varve.dev]
     resources: [sandboxsnapshots]
-    verbs: [get, list, watch, patch, delete]
+    verbs: [list, watch, patch, delete]
   - apiGroups: [varve.dev]
     resources: [imagecaches, sandboxsnapshotclasses, sandboxvolumesets]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   - apiGroups: [varve.dev]
     resources: [sandboxsnapshots/status, imagecaches/status]
     verbs: [patch]
@@ -49,9 +49,9 @@ rules:
     resources: [namespaces]
     resourceNames: [kube-system]
     verbs: [get]
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -75,7 +75,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [varve-controller]
-    verbs: [get, update, patch]
+    verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -202,6 +202,8 @@ export class Gateway implements AsyncDisposable {
       case "build":
         exchange.isIdempotent = destination === "create" && request.headers["idempotency-key"] !== undefined;
         return { choose: await this.#placement.chooserFor(exchange), refusalIsClean: true };
+      case "snapshot":
+        return { choose: await this.#placement.holderOf(exchange, parameters.snapshotID ?? parameters.templateID) };
       case "volume":
         return { choose: (failed) => this.#nodeOfVolume(parameters.volumeID, failed) };
       case "node":

@@ -88,6 +88,14 @@ export class Placement {
       this.place(origin?.needs ?? needsOfBoot(memoryMB), failed);
   }
 
+  /** Any other node would say that a snapshot is not there, until it is published. */
+  async holderOf({ request }: Exchange, template: string): Promise<Choose> {
+    const fleet = this.#fleet;
+    const team = await this.#callers.teamOf(request);
+    const holder = team === undefined ? undefined : (await this.#originOf({ template, team }))?.onlyOn;
+    return (failed) => (holder !== undefined && !failed.has(holder) && fleet.get(holder)) || fleet.any(failed);
+  }
+
   async #writerOf(team: string, name: string): Promise<string | undefined> {
     return (await this.#fleet.callAny("volume", { team, name }).catch(() => undefined))?.node;
   }

@@ -14,6 +14,8 @@ export type Destination =
   /** Where the scheduler says, for a sandbox or for a build's machine. */
   | "create"
   | "build"
+  /** The node that has the snapshot while it is not published, and otherwise any. */
+  | "snapshot"
   /** The node that writes the volume. */
   | "volume"
   /** The node in the path. */
@@ -51,9 +53,11 @@ const DECISIONS: readonly Decision[] = [
   [["GET /v2/sandboxes"], "sandbox-page"],
   [["GET /sandboxes/metrics"], "metrics"],
 
-  [["GET /snapshots", "GET /snapshots/{snapshotID}", "GET /varve/templates"], "any"],
+  [["GET /snapshots", "GET /varve/templates"], "any"],
+  [["GET /snapshots/{snapshotID}"], "snapshot"],
+  [[`DELETE ${T}`], "snapshot", "names"],
   [["GET /templates", "GET /v2/templates", `GET ${T}`, `GET ${T}/tags`, "GET /templates/aliases/{alias}"], "any"],
-  [[`DELETE ${T}`, `PATCH ${T}`, `PATCH /v2${T}`, "POST /templates/tags", "DELETE /templates/tags"], "any", "names"],
+  [[`PATCH ${T}`, `PATCH /v2${T}`, "POST /templates/tags", "DELETE /templates/tags"], "any", "names"],
   [[`POST /varve${T}/prepare`], "any", "names"],
   [["POST /varve/export", "POST /varve/diff", "POST /varve/origins", "POST /varve/warm"], "any"],
   [["POST /varve/pull"], "build", "job"],

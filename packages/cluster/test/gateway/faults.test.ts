@@ -68,6 +68,9 @@ describe("a create", () => {
         ...(node.id === "c" && { needs: { memoryMiB: 1, layers: [] } }),
       });
     expect(await outcome(rig.send(...CREATE))).toEqual({ status: 200, node: "c" });
+    for (const route of ["GET /snapshots/s", "DELETE /templates/s"]) {
+      for (let time = 0; time < 4; time++) expect(await outcome(rig.send(route))).toEqual({ status: 200, node: "c" });
+    }
   });
 
   test("or a list by a stranger reaches one node, and not the scheduler", async () => {

@@ -38,6 +38,18 @@ const isSame = (a: Mount, b: Mount): boolean =>
   a.path === b.path && a.name === b.name && a.subPath === b.subPath && !a.readOnly === !b.readOnly;
 const isInside = (inner: Mount, outer: Mount): boolean => inner.path.startsWith(`${outer.path}/`);
 
+/** The container's files are written after the mounts, and a Secret must not end up in a volume that outlives it. */
+export function checkNothingCovered(mounts: readonly Mount[], containerPaths: readonly string[]): void {
+  for (const { path } of mounts) {
+    const covered = containerPaths.find((other) => `${other}/`.startsWith(`${path}/`));
+    if (covered) throw new Problem("MountNotAllowed", `A volume at ${path} would cover the container's ${covered}.`);
+  }
+}
+
+/** Those that lie inside another, the deepest first. */
+export const innerOf = (mounts: readonly Mount[]): Mount[] =>
+  mounts.filter((one) => mounts.some((other) => isInside(one, other))).sort((a, b) => b.path.length - a.path.length);
+
 /** The steps from `present` to `wanted`, in an order that Varve takes. What need not move stays, with its open files. */
 export function planMounts(present: readonly Mount[], wanted: readonly Mount[]): { unmount: Mount[]; mount: Mount[] } {
   let kept = present.filter((one) => wanted.some((other) => isSame(one, other)));

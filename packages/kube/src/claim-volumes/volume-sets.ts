@@ -1,11 +1,11 @@
-import { annotationOf, followAnnotation } from "../annotations.ts";
+import { annotationOf, claimOf, followAnnotation } from "../annotations.ts";
 import type { Context } from "../context.ts";
 import { Problem } from "../control/conditions.ts";
 import { controllerOf, type Kind, type NamespacedObject } from "../control/objects.ts";
 import { CLAIM, SANDBOX, type Sandbox } from "../kinds.ts";
 import { podOf } from "../pod/spec.ts";
 import { isVarveStatus, segment, unless } from "../varve/client.ts";
-import { type Mount, planMounts, type VolumeSetSpec, wantedMounts } from "./plan.ts";
+import { checkNothingCovered, innerOf, type Mount, planMounts, type VolumeSetSpec, wantedMounts } from "./plan.ts";
 
 export interface SandboxVolumeSet extends NamespacedObject {
   readonly spec: VolumeSetSpec;
@@ -58,10 +58,9 @@ export class VolumeSets {
   async #apply(sandbox: Sandbox, sandboxId: string): Promise<void> {
     const { manager, varve } = this.#context;
     const { namespace } = sandbox.metadata;
-    const owner = controllerOf(sandbox);
-    const claim = owner?.kind === CLAIM.kind ? manager.watch(CLAIM).get({ namespace, name: owner.name }) : undefined;
+    const claim = claimOf(this.#context, sandbox);
     // Its claim is gone, and so will it be. Until then it must not get the template's volumes back.
-    if (owner?.kind === CLAIM.kind && claim?.metadata.uid !== owner.uid) return;
+    if (!claim && controllerOf(sandbox)?.kind === CLAIM.kind) return;
     const wanted = wantedMounts(
       this.#setNamed(namespace, annotationOf(sandbox, ANNOTATION)),
       this.#setNamed(namespace, claim?.metadata.annotations?.[ANNOTATION]),
@@ -69,9 +68,10 @@ export class VolumeSets {
     const wantedPaths = wanted.map(({ path }) => encode(path));
     const paths = new Set([...recordedPaths(sandbox), ...wantedPaths]);
     if (paths.size === 0) return;
-    const taken = podOf(sandbox.spec).container.volumeMounts.map(({ mountPath }) => mountPath.replace(/\/+$/, ""));
-    const clash = wanted.find(({ path }) => taken.includes(path));
-    if (clash) throw new Problem("MountNotAllowed", `The container's volumeMounts have ${clash.path} already.`);
+    checkNothingCovered(
+      wanted,
+      podOf(sandbox.spec).container.volumeMounts.map(({ mountPath }) => mountPath),
+    );
 
     const route = `/sandboxes/${segment(sandboxId)}`;
     const { volumeMounts } = await varve.call<{ volumeMounts: Mount[] }>("GET", route, { namespace });
@@ -80,15 +80,18 @@ export class VolumeSets {
       wanted,
     );
     await this.#record(sandbox, [...paths]);
-    for (const { name, path } of plan.unmount) {
-      // Forced, or a process that merely has the path as its directory would hold the claim up for good.
-      const query = new URLSearchParams({ path, force: "true" });
-      await varve
-        .call("DELETE", `${route}/volumes?${query}`, { namespace })
+    // Forced, or a process that merely has the path as its directory would hold the claim up for good.
+    const unmount = ({ name, path }: Mount): Promise<unknown> =>
+      varve
+        .call("DELETE", `${route}/volumes?${new URLSearchParams({ path, force: "true" })}`, { namespace })
         .catch(unless(404))
         .catch(refusal(`unmount ${name} from ${path}`));
-      manager.event(SANDBOX, sandbox, "Normal", "Unmounted", `${name} is no longer at ${path}.`);
+    for (const mount of plan.unmount) {
+      await unmount(mount);
+      manager.event(SANDBOX, sandbox, "Normal", "Unmounted", `${mount.name} is no longer at ${mount.path}.`);
     }
+    // A snapshot's copies of volumes are not listed, and an inner one would be in the outer volume's way.
+    for (const mount of innerOf(plan.mount)) await unmount(mount);
     for (const mount of plan.mount) {
       await varve
         .call("POST", `${route}/volumes`, { namespace, body: mount })

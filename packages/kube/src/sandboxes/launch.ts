@@ -9,7 +9,7 @@ import { type Network, networkOf, UNMANAGED } from "../pod/network.ts";
 import { Sources } from "../pod/sources.ts";
 import type { Pod } from "../pod/spec.ts";
 import { isVarveStatus, VarveError } from "../varve/client.ts";
-import type { Origin } from "../varve/images.ts";
+import { checkedUser, type Origin } from "../varve/images.ts";
 import { attemptOf, type Machines } from "../varve/machines.ts";
 import { provideVolumes } from "../varve/volumes.ts";
 
@@ -32,15 +32,19 @@ const isFinal = (error: unknown): boolean =>
   ![0, 401, 421, 429, 503].includes(error.status) &&
   error.errorCode !== "idempotency_in_progress";
 
-async function originOf(context: Context, hooks: Hooks, sandbox: Sandbox, pod: Pod): Promise<Origin | undefined> {
+async function originOf(
+  context: Context,
+  snapshot: string | undefined,
+  sandbox: Sandbox,
+  pod: Pod,
+): Promise<Origin | undefined> {
   const { namespace } = sandbox.metadata;
-  const snapshot = await hooks.startFrom?.(sandbox);
   if (snapshot === undefined) {
     const patience = sleep(BUILD_WAIT_MS, undefined, { ref: false });
     return Promise.race([context.images.obtain(imageRequestOf(namespace, pod)), patience]);
   }
   const origin = await context.images.describe(namespace, snapshot);
-  if (origin) return origin;
+  if (origin) return checkedUser(imageRequestOf(namespace, pod), origin);
   throw new Problem("SnapshotNotFound", `The namespace's team has no snapshot ${snapshot}.`);
 }
 
@@ -60,13 +64,15 @@ export async function launch(
       "TemplateNotFound",
       `The SandboxTemplate "${templateNameOf(sandbox)}" has its network policy, and is gone.`,
     );
-  const origin = await originOf(context, hooks, sandbox, pod);
+  const snapshot = await hooks.startFrom?.(sandbox);
+  const origin = await originOf(context, snapshot, sandbox, pod);
   if (!origin) return undefined;
   const sources = new Sources(manager.kube, namespace);
   const environment = await environmentOf(sandbox, pod, sources);
   // A missing Secret should not cost a machine.
   await filesOf(pod, sources);
-  const mounts = await provideVolumes(varve, sandbox, pod);
+  // A snapshot has its own copy of them, which new and empty ones would replace.
+  const mounts = snapshot === undefined ? await provideVolumes(varve, sandbox, pod) : [];
   try {
     return await machines.create(sandbox, { origin, environment, network, mounts });
   } catch (error) {

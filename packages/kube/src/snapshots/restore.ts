@@ -1,4 +1,4 @@
-import { annotationOf, followAnnotation } from "../annotations.ts";
+import { annotationOf, claimOf, followAnnotation } from "../annotations.ts";
 import type { Context, Hooks } from "../context.ts";
 import { isTrue, Problem } from "../control/conditions.ts";
 import { SNAPSHOT } from "./kinds.ts";
@@ -10,7 +10,7 @@ export function restoreHooks(context: Context): Hooks {
   followAnnotation(context, ANNOTATION, SNAPSHOT);
   return {
     async startFrom(sandbox) {
-      const name = annotationOf(sandbox, ANNOTATION);
+      const name = claimOf(context, sandbox)?.metadata.annotations?.[ANNOTATION] ?? annotationOf(sandbox, ANNOTATION);
       if (name === undefined) return undefined;
       const snapshot = context.manager.watch(SNAPSHOT).get({ namespace: sandbox.metadata.namespace, name });
       if (!snapshot || snapshot.metadata.deletionTimestamp)

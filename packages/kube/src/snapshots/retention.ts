@@ -9,7 +9,9 @@ export const classNameOf = ({ spec }: SandboxSnapshot): string => spec.snapshotC
 /** The snapshot's own fields come first. Once its class is deleted, what that last said still holds. */
 export function termsOf(snapshot: SandboxSnapshot, itsClass: SandboxSnapshotClass | undefined): Terms {
   const { spec, status = {} } = snapshot;
-  const earlier: Terms = !itsClass && status.snapshotClassName === classNameOf(snapshot) ? status : {};
+  // A name that is misspelt changes nothing either, least of all Retain to Delete.
+  const lacksClass = !itsClass && (spec.snapshotClassName !== undefined || status.snapshotClassName === "default");
+  const earlier: Terms = lacksClass ? status : {};
   const maxAge = spec.maxAge ?? itsClass?.spec.maxAge;
   const expiry = (from: string, age: string): string =>
     new Date(Date.parse(from) + Number.parseInt(age, 10) * UNIT_MS[age.slice(-1)]).toISOString();

@@ -60,6 +60,11 @@ function userOf({ runAsUser, runAsGroup }: ImageRequest, imageUser: string): str
   return runAsGroup === undefined ? user : `${user.split(":")[0]}:${runAsGroup}`;
 }
 
+export function checkedUser({ runAsNonRoot }: ImageRequest, origin: Origin): Origin {
+  if (!runAsNonRoot || !/^(0+|root|)(:|$)/.test(origin.user)) return origin;
+  throw badConfig("runAsNonRoot is set, but the image runs as root. Set runAsUser.");
+}
+
 /** Makes each image a template, once for each namespace and shape. None is shared, since an image may be private. */
 export class Images {
   readonly #kube: KubeClient;
@@ -91,10 +96,7 @@ export class Images {
         () => keep((this.#failures.get(key) ?? 0) + 1),
       );
     }
-    const origin = await outcome;
-    if (request.runAsNonRoot && /^(0+|root|)(:|$)/.test(origin.user))
-      throw badConfig("runAsNonRoot is set, but the image runs as root. Set runAsUser.");
-    return origin;
+    return checkedUser(request, await outcome);
   }
 
   /** For a template that turned out to be deleted. */

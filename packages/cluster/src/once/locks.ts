@@ -16,6 +16,7 @@ export const LOCKS = folder("locks", z.object({ name: z.string(), node: z.string
 interface LockOptions {
   readonly signal: AbortSignal;
   readonly onWait?: () => void;
+  readonly patient?: boolean;
 }
 
 /** Locks that keep nodes from doing the same work. One that is cut off loses its lock and is not told. */
@@ -30,14 +31,15 @@ export class Locks {
     this.#leaseSeconds = leaseSeconds;
   }
 
-  async take(name: string, { signal, onWait }: LockOptions): Promise<AsyncDisposable> {
-    for (let answeredAt: number | undefined; ; await setTimeout(POLL_MS, undefined, { signal })) {
+  async take(name: string, { signal, onWait, patient }: LockOptions): Promise<AsyncDisposable> {
+    let answeredAt = patient ? performance.now() : undefined;
+    for (let waits = false; ; await setTimeout(POLL_MS, undefined, { signal })) {
       signal.throwIfAborted();
       try {
         const lock = await this.#try(name);
         if (lock) return lock;
-        if (answeredAt === undefined) onWait?.();
-        answeredAt = performance.now();
+        if (!waits) onWait?.();
+        [waits, answeredAt] = [true, performance.now()];
       } catch (error) {
         if (answeredAt === undefined || performance.now() - answeredAt > OUTAGE_MS) throw error;
       }

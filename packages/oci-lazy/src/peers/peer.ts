@@ -25,6 +25,8 @@ export interface PeerContext {
 export class Peer {
   readonly id: string;
   readonly url: string;
+  /** Until then it is asked only for what it has. */
+  fetchesFrom = 0;
   readonly #context: PeerContext;
   #failed = new AbortController();
   #restMs = REST_MS_MIN;
@@ -55,6 +57,8 @@ export class Peer {
       this.#context.statistics.failures++;
       if (performance.now() - this.#backAt > FORGIVEN_MS) this.#restMs = REST_MS_MIN;
       this.#rest();
+      // The origin may be to blame, and then what the peer has is all the more wanted. A ping will tell.
+      if (request.ask === "fetch") [this.fetchesFrom, this.#restsUntil] = [this.#restsUntil, 0];
       return undefined;
     }
   }

@@ -74,7 +74,8 @@ export class SharedLayers implements AsyncDisposable {
     return {
       ...blob,
       // Chunks that one manifest's digests let in must not be taken for those of another's layer of the same name.
-      id: seal ? `${blob.id} ${hash("sha256", seal.pages)}` : blob.id,
+      // Nor may a peer that pairs one layer's seal with another's digest put that one's table in its place.
+      id: seal ? `${blob.id} ${hash("sha256", seal.pages)}${part === "table" ? ` ${location.digest}` : ""}` : blob.id,
       async request(position, length, signal) {
         const { whole, body } = await blob.request(position, length, signal);
         return { whole, body: counted(body) };

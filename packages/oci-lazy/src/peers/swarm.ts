@@ -81,7 +81,7 @@ export class Swarm implements AsyncDisposable {
     for (const id of ranked(this.#circle(subject), stripeOf(subject, chunk))) {
       const peer = this.#peers.get(id);
       if (!peer) return;
-      if (peer.isUsable()) yield peer;
+      if (peer.isUsable() && performance.now() >= peer.fetchesFrom) yield peer;
     }
   }
 

@@ -5,6 +5,8 @@ export interface LockOptions {
   readonly signal: AbortSignal;
   /** Called once, if another server has the lock. */
   readonly onWait?: () => void;
+  /** It waits out a short outage from the start, as for work that would be costly to repeat. */
+  readonly patient?: boolean;
 }
 
 /** A server's view of the others. Calls fail with `CLUSTER_UNAVAILABLE`. */

@@ -3,7 +3,7 @@ import { waitAtMost } from "../async/settle.ts";
 import type { Host } from "../machine/host.ts";
 import { encodeDocument, keys, lastPart, REPOSITORY_VERSION } from "../repository/documents.ts";
 import type { Catalog } from "../snapshots/catalog.ts";
-import type { FellowListener, Fellows } from "./fellows.ts";
+import type { FellowListener, Fellows, LockOptions } from "./fellows.ts";
 import type { BuildLogEntry } from "./log.ts";
 import type { BuildInfo, BuildRecords } from "./records.ts";
 
@@ -50,7 +50,8 @@ export class SharedBuilds implements FellowListener {
         records.delete(id);
         return onDeleted();
       }
-      if (isRunning(id)) return;
+      // Others may have ended it, while they took this server for gone.
+      if (isRunning(id) && !build.finishedAt) return;
       const own = records.get(id);
       const isOwn = build.status === "building" && build.node === host.store.repository.serverId;
       // The cluster's record may be older than what this server wrote of a build that it ran.
@@ -80,14 +81,18 @@ export class SharedBuilds implements FellowListener {
     });
   }
 
-  /** Learns what the others have done so far, and ends the build if its server is gone. */
+  /** Learns what the others have done so far, and ends the build, or any, whose server is gone. */
   async catchUp(id?: string): Promise<void> {
     const { host, records, fellows } = this.#parts;
     await fellows.catchUp();
     await waitAtMost(REFRESH_WAIT_MS, this.#refreshing);
-    const build = id === undefined ? undefined : records.get(id);
-    if (build?.status !== "building" || !build.node || build.node === host.store.repository.serverId) return;
-    if (await fellows.isGone(build.node)) await fellows.write(orphaned(build), "building");
+    const builds = id === undefined ? records.building() : [records.get(id)];
+    const underWay = builds.flatMap((build) => (build?.status === "building" ? [build] : []));
+    for (const [node, its] of Map.groupBy(underWay, ({ node }) => node)) {
+      if (!node || node === host.store.repository.serverId || !(await fellows.isGone(node).catch(() => false)))
+        continue;
+      for (const build of its) await fellows.write(orphaned(build), "building");
+    }
   }
 
   /** Copies a growing log to the repository. `end` copies its last form. */
@@ -148,7 +153,7 @@ export async function inClusterTurn<T>(
   { host, catalog }: Pick<Parts, "host" | "catalog">,
   name: string,
   work: () => Promise<T>,
-  options: { readonly signal?: AbortSignal; readonly onWait?: () => void } = {},
+  options: Partial<LockOptions> = {},
 ): Promise<T> {
   const { fellows } = host.store.repository;
   if (!fellows) return work();
@@ -156,8 +161,8 @@ export async function inClusterTurn<T>(
   await using _lock = await fellows.lock(name, { ...options, signal });
   await catalog.refreshAnew();
   const result = await work();
-  await host.store.removals.drain();
-  // The change is made, and the periodic refresh spreads it in any case.
+  // The change is made, and periodic work finishes and spreads it in any case.
+  await host.store.removals.drain().catch(() => undefined);
   await fellows.announce().catch(() => undefined);
   return result;
 }

@@ -92,11 +92,13 @@ export class Tags {
   /** Gives a finished build its tags, and gives the ID of its snapshot, unless later builds have them all. */
   adopt(build: BuildInfo, draft: Draft): Promise<string | undefined> {
     const { catalog, templates } = this.#parts;
-    return this.#inTurn(build.template, async () => {
+    const give = async (): Promise<string | undefined> => {
       const names = build.tags.map((tag) => taggedName(build.template, tag));
       await this.#parts.host.store.repository.fellows?.catchUp();
       for (const name of names) await catalog.find(name);
-      if (!this.#records.get(build.id)) throw new RuntimeError("NOT_FOUND", "The template was deleted.");
+      const record = this.#records.get(build.id);
+      if (!record) throw new RuntimeError("NOT_FOUND", "The template was deleted.");
+      if (record.failure) throw new RuntimeError("CONFLICT", record.failure.message);
       const holders = this.#holders(build.template).filter(({ team }) => team === build.team);
       // Each capture has a device state of its own.
       const same = holders.find((holder) => holder.content.memory?.state === draft.content.memory?.state);
@@ -113,11 +115,12 @@ export class Tags {
         .catch(() => undefined);
       catalog.markUsed(snapshot);
       return snapshot.id;
-    });
+    };
+    return this.#inTurn(build.template, give, { patient: true });
   }
 
-  #inTurn<T>(template: string, work: () => Promise<T>): Promise<T> {
-    return this.#turns.run(template, () => inClusterTurn(this.#parts, `tags ${template}`, work));
+  #inTurn<T>(template: string, work: () => Promise<T>, options?: { readonly patient: boolean }): Promise<T> {
+    return this.#turns.run(template, () => inClusterTurn(this.#parts, `tags ${template}`, work, options));
   }
 
   #holders(template: string): SnapshotRecord[] {

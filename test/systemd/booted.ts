@@ -18,7 +18,7 @@ export function replaceEtc(): void {
   writeFileSync("/etc/machine-id", `${"1".repeat(32)}\n`);
   mkdirSync("/etc/systemd/system", { recursive: true });
   const wanted = new Set(globSync("/lib/systemd/system/*.wants/*").map((path) => basename(path)));
-  for (const unit of wanted) {
+  for (const unit of wanted.add("systemd-remount-fs.service")) {
     if (!unit.startsWith("systemd-journald")) symlinkSync("/dev/null", `/etc/systemd/system/${unit}`);
   }
 }
@@ -35,10 +35,13 @@ export async function boot(name: string): Promise<Booted> {
   const within = (path: string): string[] => ["-c", `echo 0 >${path}/cgroup.procs && exec "$@"`, "sh"];
   const init = [
     "umount /sys/fs/cgroup && mount -t cgroup2 cgroup2 /sys/fs/cgroup && mount -t tmpfs tmpfs /run",
-    "exec env -i container=lab /lib/systemd/systemd --unit=multi-user.target --log-target=console --log-color=no",
+    "exec env -i container=lab /lib/systemd/systemd --unit=multi-user.target --log-target=console --show-status=no",
   ].join(" && ");
-  const unshare = ["unshare", "--pid", "--fork", "--mount-proc", "--cgroup", "sh", "-c", init];
-  const child = spawn("sh", [...within(cgroup), ...unshare], { stdio: ["ignore", "inherit", "inherit"] });
+  // Only systemd may be in the cgroup, or it could not hand the controllers down.
+  const inside = ["sh", ...within(cgroup), "unshare", "--cgroup", "sh", "-c", init];
+  const child = spawn("unshare", ["--pid", "--fork", "--mount-proc", ...inside], {
+    stdio: ["ignore", "inherit", "inherit"],
+  });
   const exited = once(child, "exit");
   let pid = "";
   while (!(pid && existsSync(`/proc/${pid}/root/run/systemd/private`))) {

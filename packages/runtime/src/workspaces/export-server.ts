@@ -102,7 +102,7 @@ export class ExportServer implements AsyncDisposable {
   async [Symbol.asyncDispose](): Promise<void> {
     this.#stopped = true;
     await this.#awaitUploads();
-    this.#running?.child.kill("SIGKILL");
+    this.#running?.child.kill("SIGTERM");
     await this.#running?.closed;
   }
 
@@ -114,6 +114,7 @@ export class ExportServer implements AsyncDisposable {
         this.#warn(`its guests wait for space. ${diskIsFull(this.#folder, undefined).message}`);
         await setTimeout(ROOM_POLL_MS);
       }
+      if (this.#stopped) return;
       yield request;
     }
   }

@@ -52,6 +52,16 @@ umount --no-mtab --lazy /host /proc
 chroot --userspec="$owner" --groups= / /rclone "$@"
 exit`;
 
+/**
+ * rclone rewrites a file's record in place at each request, and forgets the file's unsent writes if it dies meanwhile.
+ * So it gets a moment to finish once its server is gone, in which its output still has a reader. The next one waits.
+ */
+const LINGER = `exec 9>>"$1"; shift
+flock 9
+trap 'sleep 0.5; exit' TERM
+setpriv --pdeathsig KILL "$@" 2>&1 | { cat >&2; cat >/dev/null; } &
+wait`;
+
 /** Set-up's own comes first, because Debian's cannot serve NFS. */
 export function findRclone(): string {
   const directories = [join(defaultCacheDirectory(), "tools", "bin"), ...(process.env.PATH ?? "").split(":")];
@@ -76,21 +86,22 @@ function directoryCommand(folder: string, directory: string, { subPath, readOnly
   chownSync(join(folder, "cache"), uid, gid);
   writeFileSync(join(folder, "rclone"), "");
   const options = `nosymfollow,nosuid,nodev,noexec${readOnly ? ",ro" : ""}`;
-  const unshare = ["unshare", "--mount", "--propagation", "slave", "--net", "--pid", "--kill-child"];
+  const unshare = ["unshare", "--mount", "--propagation", "slave", "--pid", "--kill-child"];
   const confine = ["sh", "-c", CONFINE, "sh", folder, findRclone(), directory, options, `${uid}:${gid}`];
   const place = ["--addr", "0.0.0.0:0", "--cache-dir", "/cache", posix.join("/workspace", subPath)];
   const env = { PATH: `${process.env.PATH}:/usr/bin:/usr/sbin:/sbin`, HOME: "/", TMPDIR: "/cache" };
   return { argv: [...unshare, ...confine, ...flags, ...place], env, isolated: true };
 }
 
-/** `folder` is the export's own. The process ends with this one. */
+/** `folder` is the export's own. The process ends just after this one, or after SIGTERM. */
 export function rcloneCommand(folder: string, served: Export): Command {
   const { location, subPath, readOnly } = served;
   const flags = readOnly ? [...SERVE, "--read-only"] : SERVE;
-  const tied = ["setpriv", "--pdeathsig", "KILL", "--no-new-privs"];
+  const tie = ["setpriv", "--pdeathsig", "TERM", "--no-new-privs"];
+  const linger = ["sh", "-c", LINGER, "sh", join(folder, "lock")];
   if ("directory" in location) {
     const command = directoryCommand(folder, location.directory, served, flags);
-    return { ...command, argv: [...tied, ...command.argv] };
+    return { ...command, argv: [...tie, "unshare", "--net", ...linger, ...command.argv] };
   }
   const { bucket, prefix, endpoint, region } = location;
   const remote = {
@@ -111,7 +122,7 @@ export function rcloneCommand(folder: string, served: Export): Command {
     `workspace:${posix.join(bucket, prefix, subPath)}`,
   ];
   return {
-    argv: [...tied, findRclone(), ...flags, ...place],
+    argv: [...tie, ...linger, findRclone(), ...flags, ...place],
     env: { ...process.env, ...Object.fromEntries(variables) },
     isolated: false,
   };

@@ -22,6 +22,7 @@ export class Database implements Disposable {
       closeSync(openSync(path, "a", 0o600));
       this.#sqlite = undo.use(new DatabaseSync(path));
       this.#sqlite.exec("pragma locking_mode = exclusive; pragma journal_mode = wal; pragma synchronous = normal");
+      this.#sqlite.exec("pragma temp_store = memory");
       this.#migrate();
     } catch (cause) {
       if (cause instanceof RuntimeError) throw cause;

@@ -20,7 +20,7 @@ const SQLITE_DAMAGED = [11, 26];
 
 const SCHEMA = `
   pragma locking_mode = exclusive; pragma journal_mode = wal; pragma synchronous = normal;
-  pragma journal_size_limit = ${4 * 2 ** 20};
+  pragma temp_store = memory; pragma journal_size_limit = ${4 * 2 ** 20};
   create table if not exists entries (
     sandbox text, output integer, at integer, entry text not null, primary key (sandbox, output, at)
   ) without rowid;

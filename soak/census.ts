@@ -11,8 +11,9 @@ export type Resource = "process" | "descriptor" | "mount" | "namespace" | "cgrou
 /** Each thing, without what differs between two of its kind, such as a pool's VM and the one that replaced it. */
 export type Census = Record<Resource, string[]>;
 
-/** Each of a process's threads makes one at its first read that has to wait, and keeps it. */
-const RINGS_MAX = 9;
+/** Each thread has its own ring from its first slow read on, and opens the layers of whichever pooled VMs it is given. */
+const PER_THREAD = /\[io_uring\]$|^daemon: .*\/repository\/blobs\/\S+$/;
+const THREADS_MAX = 9;
 const HANG_UP_MS = 300;
 
 const anonymous = (text: string): string => text.replace(/[\w-]*\d[\w-]*|\b[a-z]{20}\b/g, "*");
@@ -72,7 +73,7 @@ export function leaksBetween(before: Census, after: Census): string[] {
   return (Object.keys(after) as Resource[]).flatMap((resource) =>
     [...Map.groupBy(after[resource], (thing) => thing)].flatMap(([thing, { length }]) => {
       const extra = length - before[resource].filter((other) => other === thing).length;
-      return extra > (thing.endsWith("[io_uring]") ? RINGS_MAX : 0) ? [`leaked ${resource}: ${extra} × ${thing}`] : [];
+      return extra > (PER_THREAD.test(thing) ? THREADS_MAX : 0) ? [`leaked ${resource}: ${extra} × ${thing}`] : [];
     }),
   );
 }

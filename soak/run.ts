@@ -70,7 +70,8 @@ console.log(`operations: ${listed(soak.done)}`);
 console.log(`faults: ${listed(soak.injected)}`);
 console.log(`errors that a fault allowed: ${listed(soak.excused)}`);
 for (const [name, { earlierMiB, laterMiB, verdict }] of soak.memory) {
-  console.log(`memory of the ${name}: ${earlierMiB} MiB, then ${laterMiB} MiB: ${verdict}`);
+  const figures = verdict === "too short to judge" ? "" : ` (${earlierMiB} MiB, then ${laterMiB} MiB)`;
+  console.log(`memory of the ${name}: ${verdict}${figures}`);
 }
 for (const finding of soak.findings) console.log(`FINDING ${finding}`);
 if (soak.findings.length > 0)

@@ -2,10 +2,12 @@ import { globSync, readFileSync, readlinkSync } from "node:fs";
 import { chown, mkdir, mkdtempDisposable, readdir, readFile, stat, symlink, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
 import { GetObjectCommand, ListObjectsV2Command, PutObjectCommand } from "@aws-sdk/client-s3";
 import { Sandbox } from "e2b";
 import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
 import { eventually, forkOf, sh } from "./support/guests.ts";
+import { vmsOf } from "./support/leftovers.ts";
 import { BUCKET, Minio, whyNoMinio } from "./support/minio.ts";
 import { TestServer } from "./support/server.ts";
 import { mount, unmount } from "./support/volumes.ts";
@@ -81,6 +83,25 @@ describe.skipIf(whyNoMinio())(`shared workspaces ${whyNoMinio() ?? ""}`, () => {
     await server.varve("volume", "mount", first.sandboxId, "files", "/work", "--read-only");
     await eventually(async () => expect(await sh(first, "cat /work/open")).toBe("kept"));
     await user.disconnect();
+  });
+
+  test("a mount that a crash cuts off is undone, and can be made again", async () => {
+    const sandbox = await create();
+    const request = { name: "files", path: "/work" };
+    // With rclone running already, the server is soon waiting for the guest.
+    expect(await mount(server, sandbox, { name: "files", path: "/other" })).toBe("ok");
+    const [{ pid }] = vmsOf(server.directory);
+    process.kill(pid, "SIGSTOP");
+    const cut = mount(server, sandbox, request).catch(() => "cut");
+    await setTimeout(500);
+    await server.signal("SIGKILL");
+    process.kill(pid, "SIGCONT");
+    await server.launch();
+    expect(await cut).toBe("cut");
+    expect((await sandbox.getInfo()).volumeMounts).toEqual([{ name: "files", path: "/other" }]);
+    expect(await mount(server, sandbox, request)).toBe("ok");
+    expect(await sh(sandbox, "echo sent >/work/again; grep -c ' /work ' /proc/mounts")).toBe("1");
+    await eventually(async () => expect(await readFile(join(shared, "again"), "utf8")).toBe("sent\n"));
   });
 
   test("another team's snapshot comes with no workspace, not even one's own of that name", async () => {

@@ -21,6 +21,8 @@ const workspaceMountSchema = mountSchema.extend({
   name: z.string(),
   port: z.int(),
   served: z.string(),
+  /** While the guest mounts or unmounts it. After a crash, nobody knows whether it has. */
+  unsettled: z.boolean().optional(),
 });
 
 export type WorkspaceMount = z.infer<typeof workspaceMountSchema>;

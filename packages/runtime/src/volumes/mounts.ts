@@ -28,12 +28,14 @@ export function volumeMountsOf(sandboxId: string, content: Content): VolumeMount
   const volumes = volumeDrivesOf(sandboxId, content).flatMap(({ name, mounts }) =>
     mounts.map((one) => ({ name, ...one })),
   );
-  const workspaces = (content.workspaces ?? []).map(({ name, path, subPath, readOnly }) => ({
-    name,
-    path,
-    subPath,
-    readOnly,
-  }));
+  const workspaces = (content.workspaces ?? [])
+    .filter(({ unsettled }) => !unsettled)
+    .map(({ name, path, subPath, readOnly }) => ({
+      name,
+      path,
+      subPath,
+      readOnly,
+    }));
   return [...volumes, ...workspaces];
 }
 
@@ -109,6 +111,7 @@ export class VolumeMounts {
   async mount(sandbox: Mounter, machine: Machine, request: VolumeMount, writes = !request.readOnly): Promise<void> {
     const { name } = request;
     const mount = checkedMount(request);
+    await this.#workspaces.settled(machine);
     const { drives = [], workspaces = [] } = machine.content;
     const copy = drives.find(
       ({ volume, mounts }) => volume && volume.holder !== sandbox.id && mounts.some(({ path }) => path === mount.path),
@@ -134,6 +137,7 @@ export class VolumeMounts {
   /** Also takes away a copy of a volume that came with a fork or a snapshot. */
   async unmount(sandboxId: string, machine: Machine, given: string, force: boolean): Promise<void> {
     const { path } = checkedMount({ path: given });
+    await this.#workspaces.settled(machine);
     const { drives = [], workspaces = [] } = machine.content;
     const drive = drives.find(({ volume, mounts }) => volume && mounts.some((mount) => mount.path === path));
     if (!drive && !workspaces.some((mount) => mount.path === path)) {

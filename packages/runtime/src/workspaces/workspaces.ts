@@ -37,6 +37,7 @@ export class Workspaces implements AsyncDisposable {
   readonly #servers = new Map<string, ExportServer>();
   /** By path. They end with the machine's link. */
   readonly #offers = new WeakMap<Machine, Map<string, Disposable>>();
+  readonly #settling = new WeakMap<Machine, Promise<void>>();
 
   constructor(host: Host, options: readonly WorkspaceOption[]) {
     this.#host = host;
@@ -90,13 +91,14 @@ export class Workspaces implements AsyncDisposable {
     while (others.some((other) => other.port === port));
     const mounted = { team, name, ...mount, port, served: this.#markOf(served) };
     using undo = new DisposableStack();
-    machine.setWorkspaces([...others, mounted]);
+    machine.setWorkspaces([...others, { ...mounted, unsettled: true }]);
     undo.defer(() => this.#forget(machine, mount.path));
     this.#offer(machine, mounted, served);
     await this.#ask(machine, (channel) => mountNfs(channel, mount, port)).catch((cause) => {
       if (!(cause instanceof GuestError) || cause.code.startsWith("GUEST_")) throw cause;
       throw new RuntimeError("BAD_REQUEST", `Cannot mount ${name} at ${mount.path}. ${messageOf(cause)}.`, { cause });
     });
+    this.#mark(machine, mount.path, undefined);
     undo.move();
   }
 
@@ -105,7 +107,9 @@ export class Workspaces implements AsyncDisposable {
       await this.#sync(machine, path);
       return this.#abandon(machine, path);
     }
+    this.#mark(machine, path, true);
     await this.#ask(machine, (channel) => unmount(channel, path, { lazy: false })).catch((cause) => {
+      this.#mark(machine, path, undefined);
       throw codeOf(cause) === "EBUSY" ? mountInUse(path, cause) : cause;
     });
     this.#forget(machine, path);
@@ -123,7 +127,9 @@ export class Workspaces implements AsyncDisposable {
       if (isBooted) this.#forget(machine, path);
       else await this.#abandon(machine, path);
     }
-    for (const { team: owner, name, path, subPath, readOnly } of broken.toSorted(byDepth)) {
+    await this.#settle(machine);
+    for (const { team: owner, name, path, subPath, readOnly, unsettled } of broken.toSorted(byDepth)) {
+      if (unsettled) continue;
       if (owner === team && this.has(team, name)) await this.mount(team, machine, name, { path, subPath, readOnly });
       else this.#host.logger.warn(`A sandbox starts without the workspace ${name}, which its team does not have here.`);
     }
@@ -135,6 +141,17 @@ export class Workspaces implements AsyncDisposable {
       if (this.#offerAgain(team, machine, mounted)) continue;
       this.#host.logger.warn(`A sandbox has the workspace ${mounted.name} mounted, which is missing or has moved.`);
     }
+    const settling = this.#settle(machine);
+    this.#settling.set(
+      machine,
+      settling.catch(() => {}),
+    );
+    this.#host.background.run("undo a workspace's mount", () => this.#host.background.abandonable(settling));
+  }
+
+  /** Resolves once an adopted machine's record says what its guest has mounted. */
+  async settled(machine: Machine): Promise<void> {
+    await this.#settling.get(machine);
   }
 
   async writeBack(machine: Machine): Promise<void> {
@@ -186,6 +203,20 @@ export class Workspaces implements AsyncDisposable {
   async #abandon(machine: Machine, path: string): Promise<void> {
     await this.#ask(machine, (channel) => abandonNfs(channel, path)).catch(() => {});
     this.#forget(machine, path);
+  }
+
+  /** Undoes a mount that a crash cut off, and finishes such an unmount. One that has users stays. */
+  async #settle(machine: Machine): Promise<void> {
+    for (const { path } of (machine.content.workspaces ?? []).filter(({ unsettled }) => unsettled)) {
+      await this.unmount(machine, path, false).catch(async (error) => {
+        if (codeOf(error) !== "CONFLICT") await this.#abandon(machine, path);
+      });
+    }
+  }
+
+  #mark(machine: Machine, path: string, unsettled: true | undefined): void {
+    const mounts = machine.content.workspaces ?? [];
+    machine.setWorkspaces(mounts.map((mounted) => (mounted.path === path ? { ...mounted, unsettled } : mounted)));
   }
 
   #forget(machine: Machine, path: string): void {

@@ -79,9 +79,7 @@ describe("the choice", () => {
     };
     const kvm = cpuWith("fpu vmx");
     expect(await outcome(options, kvm, env)).toBe("qemu kvm: the CPU has vmx and Firecracker is not installed");
-    await expect(decide({ ...options, choice: "firecracker" }, kvm, env)).rejects.toThrow(
-      /not installed.*varve setup/,
-    );
+    await expect(decide({ ...options, choice: "firecracker" }, kvm, env)).rejects.toThrow(/not installed.*varve setup/);
     await writeFile(program, standIn("1.7.0"), { mode: 0o755 });
     expect(await outcome(options, kvm, env)).toMatch(/^qemu kvm: .* is 1\.7\.0, and Varve needs 1\.16$/);
     await writeFile(program, standIn("1.16.1"));

@@ -1,17 +1,15 @@
 import { expect, test } from "vitest";
-import { BENCH, expectRows } from "./support/bench.ts";
+import { BENCH, expectRows, SLOW_ROWS } from "./support/bench.ts";
 import { whyNoEtcd } from "./support/etcd.ts";
 import { whyNoMinio } from "./support/minio.ts";
 import { output, run } from "./support/run.ts";
 
-const NEED_SERVERS = ["resume-remote", "gateway-exec", "peer-origin-bytes", "schedule-1000", "locality-bytes", "claim"];
-/** bench.lab.test.ts runs it in a guest that is booted anyway. */
-const IN_THE_LAB = ["ublk-read-4k"];
+const NEED_SERVERS = ["resume-remote", "gateway-exec", "schedule-1000", "locality-bytes", "claim"];
 /** Loading the rows takes seconds, so several share a process. */
 const ROWS_AT_ONCE = 8;
 
 const ids = (await output(process.execPath, [BENCH, "--list"])).split("\n");
-const plain = ids.filter((id) => ![...NEED_SERVERS, ...IN_THE_LAB].includes(id));
+const plain = ids.filter((id) => ![...NEED_SERVERS, ...SLOW_ROWS].includes(id));
 const groups = Map.groupBy(plain, (_, index) => Math.floor(index / ROWS_AT_ONCE)).values();
 
 for (const group of groups) {

@@ -1,6 +1,4 @@
 import { test } from "vitest";
-import { expectRows } from "./support/bench.ts";
+import { expectRows, SLOW_ROWS } from "./support/bench.ts";
 
-test("the benchmark ublk-read-4k boots the lab where it must", { timeout: 900_000 }, () =>
-  expectRows(["ublk-read-4k"]),
-);
+test.each(SLOW_ROWS)("the benchmark %s runs at a small size", { timeout: 900_000 }, (id) => expectRows([id]));

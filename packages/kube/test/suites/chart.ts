@@ -31,7 +31,7 @@ const SERVICE_MONITORS = {
   },
 };
 
-/** test/chart.cluster.test.ts runs the nodes' and the gateway's pods. */
+/** test/chart.slow.test.ts runs the nodes' and the gateway's pods. */
 export function chartTests(world: World): void {
   test("it passes a server-side dry run, in which only the nodes break the restricted standard", async () => {
     const { cluster } = world;

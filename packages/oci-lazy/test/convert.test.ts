@@ -103,6 +103,9 @@ describe("conversion", () => {
           [`${OVERLAYBD}blob-digest`]: digest,
           [`${OVERLAYBD}blob-size`]: String(statSync(result.path({ digest })).size),
           [`${OVERLAYBD}version`]: "0.1.0",
+          ...(statSync(result.path({ digest })).size > 65_536 && {
+            "dev.varve.chunk-digests": expect.stringMatching(/^v1\.[0-9a-f]{64}\./),
+          }),
         },
       })),
     );

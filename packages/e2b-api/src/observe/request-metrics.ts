@@ -1,5 +1,6 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { Counter, Gauge, Histogram, type Registry } from "prom-client";
+import { z } from "zod";
 import type { Api } from "../control/api.ts";
 import { addresseeOf, whenAnswered } from "./request-log.ts";
 
@@ -47,9 +48,11 @@ export class RequestMetrics {
     });
   }
 
-  /** They are one node's, so the route is no part of the API that a gateway also speaks. */
+  /** They are one node's, so a gateway refuses the route. */
   addRoute(api: Api): void {
-    api.get("/metrics", { config: { access: "admin" }, schema: { hide: true } }, async (_request, reply) =>
+    const response = { 200: { content: { "text/plain": { schema: z.string() } } } };
+    const schema = { summary: "This node's metrics, for Prometheus", response };
+    api.get("/metrics", { config: { access: "admin" }, schema }, async (_request, reply) =>
       reply.type(this.#registry.contentType).send(await this.#registry.metrics()),
     );
   }

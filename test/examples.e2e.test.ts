@@ -72,10 +72,12 @@ test("the README's examples do what it says", async () => {
   await server.killAll();
   const env = { ...server.env, VARVE_DATA_DIR: server.directory };
   expect(await output(process.execPath, ["--input-type=module", "--eval", program], { cwd, env })).toBe("42");
+  // Or the fork's short deadline would decide the count below.
+  await server.killAll();
 
   // Tests reach no public registry, so another image with Python stands in.
   const image = await ensureBaseImage({ directory: defaultCacheDirectory(), report: () => {} });
   const script = commands.replace("python:3.13-slim", `oci:${image}`).replaceAll("sudo ", "");
-  expect(await output("sh", ["-ec", script], { cwd, env })).toMatch(/^42\nStopped. Sandboxes paused: 2.$/m);
+  expect(await output("sh", ["-ec", script], { cwd, env })).toMatch(/^42\nStopped. Sandboxes paused: 1.$/m);
   expect(processesOf(server.directory)).toEqual([]);
 });

@@ -50,6 +50,12 @@ describe.skipIf(whyNoEtcd() ?? whyNoMinio())("a cluster's templates and layers",
   });
 
   test("a node is warmed by name, and a new one starts the template from its peers", async () => {
+    // The harder case: the node that built it has its layers as files of its own, which it cannot serve.
+    if (
+      (await json(one, "POST", "/varve/df", {})).result.local.copyBytes >
+      (await json(other, "POST", "/varve/df", {})).result.local.copyBytes
+    )
+      [one, other] = [other, one];
     const asked = { template: "app", image, nodeID: other.name };
     const moved = await one.server.request("POST", "/varve/warm", asked);
     expect([moved.status, moved.headers.get("x-varve-moved")]).toEqual([421, other.id]);

@@ -90,7 +90,10 @@ export class LayerCache {
         else layers.add(id);
       }
     }
-    const lowers = [...layers].map((id) => blobs.locate(id));
+    // Also where this server made the layer: its own file may be evicted, and is not served to peers.
+    const lowers = [...layers].map((id) =>
+      blobs.get(id).stored ? blobs.locatePublished(blobs.published(id)) : blobs.locate(id),
+    );
     // The daemon takes no more at once than a stack can have.
     for (let at = 0; at < lowers.length; at += 255)
       await background.abandonable(daemon.warm({ lowers: lowers.slice(at, at + 255) }));

@@ -13,7 +13,9 @@ import { whyNoMinio } from "./support/minio.ts";
 
 const SHAPE = { cpuCount: 1, memoryMB: 256 };
 
-describe.skipIf(whyNoEtcd() ?? whyNoMinio())("a cluster's templates and layers", () => {
+const skipped = whyNoEtcd() ?? whyNoMinio();
+
+describe.skipIf(skipped)(skipped ?? "a cluster's templates and layers", () => {
   const cleanup = new AsyncDisposableStack();
   let [cluster, directory, image] = [undefined as unknown as TestCluster, "", ""];
   let [one, other] = [] as TestNode[];

@@ -3,7 +3,9 @@ import { TestEtcd, whyNoEtcd } from "../../../test/support/etcd.ts";
 import { Etcd } from "../src/etcd/etcd.ts";
 import { Locks } from "../src/once/locks.ts";
 
-describe.skipIf(whyNoEtcd())("locks", () => {
+const skipped = whyNoEtcd();
+
+describe.skipIf(skipped)(skipped ?? "locks", () => {
   test("have one holder at a time, and pass on when that dies", async () => {
     await using server = await TestEtcd.start();
     using etcd = new Etcd({ endpoints: [server.url] });

@@ -1,5 +1,5 @@
 import { once } from "node:events";
-import { mkdtempDisposable, readFile } from "node:fs/promises";
+import { mkdtempDisposable } from "node:fs/promises";
 import { createServer } from "node:http";
 import type { AddressInfo } from "node:net";
 import { tmpdir } from "node:os";
@@ -10,9 +10,9 @@ import { loadSync } from "@grpc/proto-loader";
 import { pino } from "pino";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { z } from "zod";
+import { selfSigned } from "../../../test/support/certificate.ts";
 import { TestEtcd, whyNoEtcd } from "../../../test/support/etcd.ts";
 import { eventually } from "../../../test/support/guests.ts";
-import { output } from "../../../test/support/run.ts";
 import { freePort } from "../../oci-lazy/test/support/registry.ts";
 import { Etcd, put, remove, unchanged } from "../src/etcd/etcd.ts";
 import { Mirror } from "../src/etcd/mirror.ts";
@@ -30,59 +30,61 @@ const NOTES = folder("notes", z.object({ text: z.string() }));
 const memberOf = (name: string, fenced = false) => ({ epoch: "e", name, timeoutMs: 60_000, fenced });
 
 /** Signed by itself, and kept in the files `cert` and `key`. */
-async function certificateIn(directory: string): Promise<{ cert: string; key: string }> {
-  const [certFile, keyFile] = [join(directory, "cert"), join(directory, "key")];
-  const request =
-    "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=localhost -addext subjectAltName=DNS:localhost";
-  await output("openssl", [...request.split(" "), "-keyout", keyFile, "-out", certFile]);
-  return { cert: await readFile(certFile, "utf8"), key: await readFile(keyFile, "utf8") };
-}
-
-test.skipIf(skipped)("etcd is reached with a client certificate and a login, also after it restarts", async () => {
-  await using folder = await mkdtempDisposable(join(tmpdir(), "varve-etcd-tls-"));
-  const { cert, key } = await certificateIn(folder.path);
-  await using server = await TestEtcd.start();
-  const port = await freePort();
-  const restart = async () => {
-    await server.stop();
-    await server.launch({
-      "listen-client-urls": `${server.url},https://127.0.0.1:${port}`,
-      "cert-file": join(folder.path, "cert"),
-      "key-file": join(folder.path, "key"),
-      "trusted-ca-file": join(folder.path, "cert"),
-      "client-cert-auth": "true",
-    });
-  };
-  for (const command of [
-    "user add root:unused",
-    "user grant-role root root",
-    "user add varve:secret",
-    "role add varve",
-    "role grant-permission varve --prefix readwrite /varve/",
-    "user grant-role varve varve",
-    "auth enable",
-  ])
-    await server.etcdctl(...command.split(" "));
-  await restart();
-  const settings = { endpoints: [`https://localhost:${port}`], ca: cert, cert, key, user: "varve", password: "secret" };
-  using etcd = new Etcd(settings);
-  await using mirror = new Mirror(etcd, NOTES);
-  const lease = await etcd.grant(60);
-  for (const text of ["before", "after"]) {
-    if (text === "after") await restart();
-    await eventually(async () => expect(await etcd.renew(lease)).toBe(true));
-    await eventually(() => etcd.transact([], [put(NOTES, "a", { text }, lease)]));
-    await eventually(() => expect(mirror.values.get("a")).toEqual({ text }));
-  }
-  for (const [change, cause] of [
-    [{ password: "wrong" }, /authentication failed/],
-    [{ prefix: "/other" }, /permission denied/],
-    [{ cert: undefined, key: undefined }, /cannot be reached/],
-  ] as const) {
-    using refused = new Etcd({ ...settings, ...change });
-    await expect(refused.get(NOTES, "a")).rejects.toThrow(cause);
-  }
-});
+test.skipIf(skipped)(
+  skipped ?? "etcd is reached with a client certificate and a login, also after it restarts",
+  async () => {
+    await using folder = await mkdtempDisposable(join(tmpdir(), "varve-etcd-tls-"));
+    const { cert, key } = await selfSigned(folder.path);
+    await using server = await TestEtcd.start();
+    const port = await freePort();
+    const restart = async () => {
+      await server.stop();
+      await server.launch({
+        "listen-client-urls": `${server.url},https://127.0.0.1:${port}`,
+        "cert-file": join(folder.path, "tls.pem"),
+        "key-file": join(folder.path, "tls.key"),
+        "trusted-ca-file": join(folder.path, "tls.pem"),
+        "client-cert-auth": "true",
+      });
+    };
+    for (const command of [
+      "user add root:unused",
+      "user grant-role root root",
+      "user add varve:secret",
+      "role add varve",
+      "role grant-permission varve --prefix readwrite /varve/",
+      "user grant-role varve varve",
+      "auth enable",
+    ])
+      await server.etcdctl(...command.split(" "));
+    await restart();
+    const settings = {
+      endpoints: [`https://localhost:${port}`],
+      ca: cert,
+      cert,
+      key,
+      user: "varve",
+      password: "secret",
+    };
+    using etcd = new Etcd(settings);
+    await using mirror = new Mirror(etcd, NOTES);
+    const lease = await etcd.grant(60);
+    for (const text of ["before", "after"]) {
+      if (text === "after") await restart();
+      await eventually(async () => expect(await etcd.renew(lease)).toBe(true));
+      await eventually(() => etcd.transact([], [put(NOTES, "a", { text }, lease)]));
+      await eventually(() => expect(mirror.values.get("a")).toEqual({ text }));
+    }
+    for (const [change, cause] of [
+      [{ password: "wrong" }, /authentication failed/],
+      [{ prefix: "/other" }, /permission denied/],
+      [{ cert: undefined, key: undefined }, /cannot be reached/],
+    ] as const) {
+      using refused = new Etcd({ ...settings, ...change });
+      await expect(refused.get(NOTES, "a")).rejects.toThrow(cause);
+    }
+  },
+);
 
 describe.skipIf(skipped)(skipped ?? "with a real etcd", () => {
   let server: TestEtcd;
@@ -153,7 +155,7 @@ describe.skipIf(skipped)(skipped ?? "with a real etcd", () => {
 
   test("the service answers over TLS, follows leases, and looks up from memory without etcd", async () => {
     await using folder = await mkdtempDisposable(join(tmpdir(), "varve-scheduler-"));
-    const tls = await certificateIn(folder.path);
+    const tls = await selfSigned(folder.path);
     using etcd = new Etcd(settingsOf("/service"));
     await using scheduler = await openScheduler({ etcd: settingsOf("/service"), access, logger });
     await using service = await serveScheduler({ scheduler, access, logger, tls, host: "127.0.0.1", port: 0 });

@@ -8,7 +8,7 @@ import type { Keyring } from "./keyring.ts";
 export async function callerOf(headers: IncomingHttpHeaders, keyring: Keyring): Promise<Caller> {
   // E2B's operators send theirs under the second name.
   const key = headers["x-api-key"] ?? headers["x-admin-token"];
-  const holder = typeof key === "string" ? (keyring.callerOf(key) ?? (await keyring.latestCallerOf(key))) : undefined;
+  const holder = typeof key === "string" ? await keyring.latestCallerOf(key) : undefined;
   if (!holder) {
     const fault = key === undefined ? "The request has no API key" : "The API key is wrong. It may have been revoked";
     const mend = "Set E2B_API_KEY, or VARVE_API_KEY for the CLI, to a key from 'varve serve' or 'varve key create'.";

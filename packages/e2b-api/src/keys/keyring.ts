@@ -40,7 +40,9 @@ export class Keyring {
 
   /** As `callerOf`, and also knows a key that another server has only just made. */
   async latestCallerOf(key: string): Promise<Caller | undefined> {
-    if (!this.callerOf(key)) await this.store.catchUp?.(idOf(digestOf(key)));
+    const known = this.callerOf(key);
+    if (known) return known;
+    await this.store.catchUp?.(idOf(digestOf(key)));
     return this.callerOf(key);
   }
 

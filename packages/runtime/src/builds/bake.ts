@@ -51,7 +51,10 @@ export async function bake(host: Host, unbooted: Content, options: BakeOptions):
   await booted[Symbol.asyncDispose]();
 
   // Compressing the memory takes about as long as the trial, and needs another core.
-  const publishing = blobsOf(captured).map((blob) => host.store.transfers.publish(blob, signal));
+  const publishing = blobsOf(captured).map((blob) =>
+    // Every resume and fork decompresses the template's memory again, and it is stored only once.
+    host.store.transfers.publish(blob, signal, captured.memory?.layers.includes(blob) ? "lz4" : "zstd"),
+  );
   await using _published = { [Symbol.asyncDispose]: async () => void (await Promise.allSettled(publishing)) };
   for (const work of publishing) work.catch(() => {});
 

@@ -1,7 +1,5 @@
-import { LayerOpener } from "@varve/oci-lazy";
-import { Layer, mergeLayers } from "@varve/overlaybd";
-import { allOrFirstFailure } from "../async/settle.ts";
 import type { Lease } from "../store/blobs.ts";
+import { mergeBlobs } from "../store/merging.ts";
 import type { Store } from "../store/store.ts";
 import type { BuildCache } from "./cache.ts";
 
@@ -50,10 +48,11 @@ export class LayerChain implements AsyncDisposable {
 
   /** Gives true if it merged layers. A machine that is on the old ones should then be replaced. */
   async add(inputs: string, layer: string, warnings: readonly string[]): Promise<boolean> {
+    const { store, lease, signal } = this.#parts;
     const below = this.#layers;
     const own = below.slice(this.#inherited);
     const replaces = own.length + 1 >= OWN_LAYERS_MAX ? own.length : 0;
-    const blob = replaces > 0 ? await this.#merge([...own, layer]) : layer;
+    const blob = replaces > 0 ? await mergeBlobs(store.blobs, [...own, layer], lease, signal) : layer;
     this.#layers = [...below.slice(0, below.length - replaces), blob];
     this.#hasNewLayers = true;
     this.#saving = this.#saving.then(async () => {
@@ -83,19 +82,5 @@ export class LayerChain implements AsyncDisposable {
   async #publish(layer: string): Promise<void> {
     const { store, signal } = this.#parts;
     if (!store.blobs.get(layer).stored) await store.transfers.publish(layer, signal);
-  }
-
-  async #merge(run: readonly string[]): Promise<string> {
-    const { store, lease, signal } = this.#parts;
-    const { blobs } = store;
-    const merged = blobs.create("disk", lease.id);
-    await using opener = new LayerOpener();
-    await using sources = new AsyncDisposableStack();
-    const open = async (id: string): Promise<Layer> =>
-      sources.use(await Layer.open(await opener.open(blobs.locate(id), signal), { signal }));
-    const inputs = await allOrFirstFailure(run.map(open));
-    await mergeLayers(inputs, blobs.path(merged), { compression: false, digest: false, sync: false, signal });
-    blobs.written(merged);
-    return merged;
   }
 }

@@ -5,7 +5,6 @@ import { whyNotRunnable } from "../machine/launch.ts";
 import type { Catalog } from "../snapshots/catalog.ts";
 import type { Details } from "../snapshots/details.ts";
 import { type Draft, fingerprintOf } from "../snapshots/templates.ts";
-import { documentKey } from "../store/snapshots.ts";
 import { bake } from "./bake.ts";
 import { BuildCache } from "./cache.ts";
 import { commandText } from "./commands.ts";
@@ -84,7 +83,7 @@ async function findCurrent({ host, team, log, lease, signal }: MakeParts, recipe
   if (!found) return undefined;
   const { content, details } = found;
   blobs.pin(lease.id, blobsOf(content));
-  if (!(await transfers.hold(blobsOf(content), documentKey(found), signal))) return undefined;
+  if (!(await transfers.holdSnapshot(found, signal))) return undefined;
   log.say("Nothing has changed, so every step is CACHED");
   return { team, recipe, details, content };
 }

@@ -86,7 +86,7 @@ export class PauseClaims {
   }
 
   #hold(pause: SnapshotRecord): Promise<boolean> {
-    return this.#host.store.transfers.hold(blobsOf(pause.content), documentKey(pause), this.#host.background.signal);
+    return this.#host.store.transfers.holdSnapshot(pause, this.#host.background.signal);
   }
 
   /** Puts a pause back on offer after an attempt on it failed, however long the repository is out of reach. */

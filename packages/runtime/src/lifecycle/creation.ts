@@ -13,7 +13,6 @@ import { DEFAULT_TEAM } from "../snapshots/details.ts";
 import type { Templates } from "../snapshots/templates.ts";
 import { templateIdOf } from "../store/names.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
-import { documentKey } from "../store/snapshots.ts";
 import type { VolumeMount } from "../volumes/mounts.ts";
 import type { Transitions } from "./transitions.ts";
 
@@ -116,7 +115,7 @@ export async function createFromSnapshot(
   const templateId = snapshot.kind === "template" && templateName ? templateIdOf(templateName) : id;
   const settings = settingsOf(request, { templateId, templateName });
   using _lease = blobs.lease(blobsOf(content));
-  if (!(await transfers.hold(blobsOf(content), documentKey(snapshot), host.background.signal))) {
+  if (!(await transfers.holdSnapshot(snapshot, host.background.signal))) {
     await host.store.repository.checkIdentity();
     snapshots.forget(id);
     throw snapshotNotFound(request.template);

@@ -3,7 +3,7 @@ import { blobsOf } from "../content.ts";
 import { privateBytesOf } from "../density/process-usage.ts";
 import { RuntimeError } from "../errors.ts";
 import { snapshotNotFound } from "../snapshots/catalog.ts";
-import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
+import type { SnapshotRecord } from "../store/snapshots.ts";
 import type { Host } from "./host.ts";
 import { launch } from "./launch.ts";
 import type { Machine } from "./machine.ts";
@@ -160,9 +160,7 @@ export class WarmPools implements AsyncDisposable {
     try {
       const { store, background } = this.#host;
       using _lease = store.blobs.lease(blobsOf(snapshot.content));
-      if (!(await store.transfers.hold(blobsOf(snapshot.content), documentKey(snapshot), background.signal))) {
-        throw snapshotNotFound(id);
-      }
+      if (!(await store.transfers.holdSnapshot(snapshot, background.signal))) throw snapshotNotFound(id);
       await using undo = new AsyncDisposableStack();
       const machine = undo.use(await launch(this.#host, snapshot.content));
       const late = (): Error => new RuntimeError("VM_FAILED", `A VM of ${id} did not settle in time.`);

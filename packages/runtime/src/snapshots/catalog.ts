@@ -31,7 +31,7 @@ export class Catalog {
   readonly #store: Store;
   readonly #background: Background;
   readonly #hostTag: string;
-  readonly #markedAt = new Map<string, number>();
+  readonly #marked = new LRUCache<string, true>({ max: REMEMBERED_TEMPLATE_IDS, ttl: USE_MARK_MS });
   readonly #templates = new LRUCache<string, string>({ max: REMEMBERED_TEMPLATE_IDS });
   #refreshing: Promise<void> | undefined;
 
@@ -126,8 +126,8 @@ export class Catalog {
 
   /** Tells collectors that a template is in use, at most once a minute. */
   markUsed({ id, kind }: SnapshotRecord): void {
-    if (kind !== "template" || Date.now() - (this.#markedAt.get(id) ?? 0) < USE_MARK_MS) return;
-    this.#markedAt.set(id, Date.now());
+    if (kind !== "template" || this.#marked.has(id)) return;
+    this.#marked.set(id, true);
     this.#background.run("record the use of a template", () =>
       this.#store.repository.objects.put(keys.used(id), new Uint8Array()),
     );
@@ -173,7 +173,6 @@ export class Catalog {
     for (const [key, binding] of bindings) if (!present.has(key)) snapshots.forgetBinding(binding);
     for (const [key, id] of documents) {
       if (present.has(key) || !listed.some((name) => key.startsWith(name))) continue;
-      this.#markedAt.delete(id);
       await removals.turns.run(id, () => {
         const snapshot = snapshots.get(id);
         if (snapshot?.durability !== "published") return;

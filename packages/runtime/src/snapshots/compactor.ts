@@ -1,9 +1,8 @@
-import { LayerOpener } from "@varve/oci-lazy";
-import { Layer, mergeLayers } from "@varve/overlaybd";
 import pLimit from "p-limit";
 import type { Background } from "../async/background.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { Content } from "../content.ts";
+import { mergeBlobs } from "../store/merging.ts";
 import type { Store } from "../store/store.ts";
 import { type Chain, chainsOf, isLong, type Merge, runLength, withMerge, withMergeInLayers } from "./chains.ts";
 
@@ -44,14 +43,7 @@ export class Compactor {
     if (run.length === 0) return;
 
     using lease = blobs.lease(run);
-    const merge = { kind, run, merged: blobs.create(kind, lease.id) };
-    await using opener = new LayerOpener();
-    await using sources = new AsyncDisposableStack();
-    const open = async (id: string): Promise<Layer> =>
-      sources.use(await Layer.open(await opener.open(blobs.locate(id), signal), { signal }));
-    const inputs = await allOrFirstFailure(run.map(open));
-    await mergeLayers(inputs, blobs.path(merge.merged), { compression: false, digest: false, sync: false, signal });
-    blobs.written(merge.merged);
+    const merge = { kind, run, merged: await mergeBlobs(blobs, run, lease, signal) };
     // It is about to stand in for layers that may be safe from power loss.
     await blobs.sync([merge.merged]);
 

@@ -4,7 +4,6 @@ import { credentialsOf, type RegistryLogin } from "../builds/registry-login.ts";
 import { blobsOf } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import type { Host } from "../machine/host.ts";
-import { documentKey } from "../store/snapshots.ts";
 import { snapshotNotFound } from "./catalog.ts";
 import { fingerprintOf, type Templates } from "./templates.ts";
 
@@ -83,8 +82,7 @@ export class LayerCache {
       const snapshot = await this.#templates.obtain(template, { patient: true });
       const { content } = snapshot;
       blobs.pin(lease.id, blobsOf(content));
-      if (!(await transfers.hold(blobsOf(content), documentKey(snapshot), background.signal)))
-        throw snapshotNotFound(template);
+      if (!(await transfers.holdSnapshot(snapshot, background.signal))) throw snapshotNotFound(template);
       for (const id of blobsOf(content)) {
         if (blobs.get(id).kind === "file") await transfers.localFile(id);
         else layers.add(id);

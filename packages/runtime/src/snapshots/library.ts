@@ -7,7 +7,7 @@ import { describeSnapshot, type SnapshotInfo } from "../info.ts";
 import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
 import type { Lease } from "../store/blobs.ts";
-import { documentKey, type SnapshotQuery, type SnapshotRecord } from "../store/snapshots.ts";
+import type { SnapshotQuery, SnapshotRecord } from "../store/snapshots.ts";
 import { isBuiltIn } from "./base.ts";
 import { type Catalog, snapshotNotFound } from "./catalog.ts";
 import { LayerCache } from "./layer-cache.ts";
@@ -128,10 +128,8 @@ export class Library {
     const { host, catalog } = this.#parts;
     const snapshot = host.store.snapshots.get((await catalog.get(reference)).id);
     if (!snapshot) throw snapshotNotFound(reference);
-    const ids = blobsOf(snapshot.content);
-    host.store.blobs.pin(lease.id, ids);
-    if (!(await host.store.transfers.hold(ids, documentKey(snapshot), host.background.signal)))
-      throw snapshotNotFound(reference);
+    host.store.blobs.pin(lease.id, blobsOf(snapshot.content));
+    if (!(await host.store.transfers.holdSnapshot(snapshot, host.background.signal))) throw snapshotNotFound(reference);
     return snapshot;
   }
 

@@ -3,17 +3,21 @@ import { createReadStream } from "node:fs";
 import { mkdtempDisposable, readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { TABLE_SUFFIX } from "@varve/oci-lazy";
-import { mergeLayers } from "@varve/overlaybd";
+import { type CompressionOptions, mergeLayers } from "@varve/overlaybd";
 import { digestChunks, takesChunkDigests } from "@varve/overlaybd/remote";
+import { blobsOf } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { keys } from "../repository/documents.ts";
 import type { Repository } from "../repository/repository.ts";
 import type { Blob, Blobs } from "./blobs.ts";
 import type { Database } from "./database.ts";
 import type { Removals } from "./removals.ts";
+import { documentKey, type SnapshotRecord } from "./snapshots.ts";
 
 /** Memory is read ahead in long runs, so it can afford the larger blocks that compress better. */
 const BLOCK_BYTES = { disk: 4096, memory: 32_768 } as const;
+
+type Algorithm = CompressionOptions["algorithm"];
 
 export interface HashedFile {
   readonly path: string;
@@ -40,12 +44,12 @@ export class Transfers {
   }
 
   /** Compresses, hashes and uploads a captured blob, unless that was done. */
-  publish(id: string, signal: AbortSignal): Promise<void> {
+  publish(id: string, signal: AbortSignal, algorithm: Algorithm = "zstd"): Promise<void> {
     return this.#parts.blobs.turns.run(id, async () => {
       const blob = this.#parts.blobs.get(id);
       if (blob.stored) return;
       await using scratch = await mkdtempDisposable(join(this.#parts.scratch, "publish-"));
-      await this.upload(id, await this.#pack(blob, scratch.path, signal), signal);
+      await this.upload(id, await this.#pack(blob, algorithm, scratch.path, signal), signal);
     });
   }
 
@@ -81,6 +85,11 @@ export class Transfers {
     return true;
   }
 
+  /** `hold` for all of a snapshot's blobs. */
+  holdSnapshot(snapshot: SnapshotRecord, signal: AbortSignal): Promise<boolean> {
+    return this.hold(blobsOf(snapshot.content), documentKey(snapshot), signal);
+  }
+
   /** Gives the path of a state or a trace, which it fetches if need be. */
   async localFile(id: string): Promise<string> {
     const { blobs, repository } = this.#parts;
@@ -109,7 +118,7 @@ export class Transfers {
     return seal;
   }
 
-  async #pack({ id, kind }: Blob, scratch: string, signal: AbortSignal): Promise<HashedFile> {
+  async #pack({ id, kind }: Blob, algorithm: Algorithm, scratch: string, signal: AbortSignal): Promise<HashedFile> {
     const source = this.#parts.blobs.path(id);
     const path = join(scratch, "blob");
     if (kind === "file") {
@@ -118,7 +127,7 @@ export class Transfers {
       await writeFile(path, bytes, { mode: 0o600 });
       return { path, digest: sha256(bytes), size: bytes.length };
     }
-    const compression = { algorithm: "zstd", blockSize: BLOCK_BYTES[kind] } as const;
+    const compression = { algorithm, blockSize: BLOCK_BYTES[kind] };
     return { path, ...(await mergeLayers([source], path, { compression, sync: false, signal })) };
   }
 }

@@ -16,6 +16,8 @@ export function kernelCommandLine(cpu: HostCpu, extra: readonly string[] = []): 
     options.push("clearcpuid=cx16");
     // Code at a new address is translated anew, which makes a login shell four times slower.
     options.push("norandmaps");
+    // A quarter of an emulated boot: the ciphers' self-tests, and timing a CPU for an entropy source that only FIPS needs.
+    options.push("cryptomgr.notests", "initcall_blacklist=jent_mod_init");
   }
   return [...options, ...extra].join(" ");
 }

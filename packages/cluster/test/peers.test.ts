@@ -5,7 +5,8 @@ import type { IncomingMessage, RequestListener, ServerResponse } from "node:http
 import { createServer } from "node:https";
 import type { AddressInfo } from "node:net";
 import { type LayerLocation, LayerOpener, PEER_PATH, type PeerSettings } from "@varve/oci-lazy";
-import { ChunkCache, digestChunks, parseSeal } from "@varve/overlaybd/remote";
+import { digestChunks, parseSeal } from "@varve/overlaybd/internal";
+import { ChunkCache } from "@varve/overlaybd/remote";
 import * as fc from "fast-check";
 import { describe, expect, onTestFinished, test } from "vitest";
 import { KIB, MIB, noise, scratch } from "../../oci-lazy/test/support/files.ts";

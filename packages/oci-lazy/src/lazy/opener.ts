@@ -1,13 +1,7 @@
 import { setMaxListeners } from "node:events";
 import { type ByteSource, Layer, openFile, parseTrace, Stack, type TraceRecord } from "@varve/overlaybd";
-import {
-  type CacheLink,
-  type ChunkCache,
-  type RemoteBlob,
-  RemoteError,
-  streamRange,
-  uncachedSource,
-} from "@varve/overlaybd/remote";
+import { streamRange } from "@varve/overlaybd/internal";
+import { type CacheLink, type ChunkCache, type RemoteBlob, RemoteError, uncachedSource } from "@varve/overlaybd/remote";
 import type { LayerLocation, RemoteLocation } from "../location.ts";
 import { fileBytes } from "../oci/content.ts";
 import type { PeerQuestion, PeerSettings, PeerStatistics } from "../peers/protocol.ts";

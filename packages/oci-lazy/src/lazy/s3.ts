@@ -1,13 +1,7 @@
 import type { Readable } from "node:stream";
 import { GetObjectCommand, S3Client, S3ServiceException } from "@aws-sdk/client-s3";
-import {
-  type RemoteBlob,
-  RemoteError,
-  rangeHeaders,
-  rangeResponse,
-  TransientError,
-  transientStatus,
-} from "@varve/overlaybd/remote";
+import { rangeHeaders, rangeResponse, transientStatus } from "@varve/overlaybd/internal";
+import { type RemoteBlob, RemoteError, TransientError } from "@varve/overlaybd/remote";
 import { LRUCache } from "lru-cache";
 import { quoted } from "../errors.ts";
 import { type LayerLocation, layerIdentity } from "../location.ts";

@@ -1,4 +1,5 @@
-import { CHUNK_SIZE, type RangeResponse, type RemoteBlob, TransientError } from "@varve/overlaybd/remote";
+import { CHUNK_SIZE } from "@varve/overlaybd/internal";
+import { type RangeResponse, type RemoteBlob, TransientError } from "@varve/overlaybd/remote";
 import type { Peer } from "./peer.ts";
 import { STRIPE_BYTES } from "./protocol.ts";
 import type { Subject, Swarm } from "./swarm.ts";

@@ -1,5 +1,5 @@
 // What peers ask of each other: a POST of JSON, answered with bytes. docs/peers.md describes it.
-import { CHUNK_SIZE } from "@varve/overlaybd/remote";
+import { CHUNK_SIZE } from "@varve/overlaybd/internal";
 import { z } from "zod";
 import { digestSchema, sealSchema } from "../location.ts";
 

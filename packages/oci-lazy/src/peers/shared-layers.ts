@@ -1,13 +1,6 @@
 import { hash } from "node:crypto";
-import {
-  CHUNK_SIZE,
-  type ChunkCache,
-  chunksMatch,
-  DIGESTS_PER_PAGE,
-  parseSeal,
-  type RemoteBlob,
-  type Seal,
-} from "@varve/overlaybd/remote";
+import { CHUNK_SIZE, chunksMatch, DIGESTS_PER_PAGE, parseSeal, type Seal } from "@varve/overlaybd/internal";
+import type { ChunkCache, RemoteBlob } from "@varve/overlaybd/remote";
 import { LRUCache } from "lru-cache";
 import type { RemoteBlobs } from "../lazy/remote-blobs.ts";
 import { type RemoteLocation, tableLocation } from "../location.ts";

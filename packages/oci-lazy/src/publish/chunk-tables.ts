@@ -1,4 +1,4 @@
-import { type ChunkDigests, digestChunks, parseSeal, takesChunkDigests } from "@varve/overlaybd/remote";
+import { type ChunkDigests, digestChunks, parseSeal, takesChunkDigests } from "@varve/overlaybd/internal";
 import { LayerOpener } from "../lazy/opener.ts";
 import { tableLocation } from "../location.ts";
 import { type Content, collect, contentOf, verified } from "../oci/content.ts";

@@ -1,5 +1,5 @@
 import { parseTrace } from "@varve/overlaybd";
-import type { ChunkDigests } from "@varve/overlaybd/remote";
+import type { ChunkDigests } from "@varve/overlaybd/internal";
 import { ImageError } from "../errors.ts";
 import type { ImageOptions } from "../image.ts";
 import type { Layer } from "../layer-store.ts";

@@ -1,4 +1,5 @@
-import { TransientError, transientStatus } from "@varve/overlaybd/remote";
+import { transientStatus } from "@varve/overlaybd/internal";
+import { TransientError } from "@varve/overlaybd/remote";
 import { z } from "zod";
 import { ImageError } from "../errors.ts";
 import { collect } from "../oci/content.ts";

@@ -1,6 +1,7 @@
 import { Readable } from "node:stream";
 import { setTimeout as sleep } from "node:timers/promises";
-import { isTransient, type RetryPolicy, retry, TransientError } from "@varve/overlaybd/remote";
+import { isTransient, retry } from "@varve/overlaybd/internal";
+import { type RetryPolicy, TransientError } from "@varve/overlaybd/remote";
 import { errorMessage, ImageError } from "../errors.ts";
 import { type Bytes, type Content, digestOf } from "../oci/content.ts";
 import { MEDIA_TYPES } from "../oci/manifest.ts";

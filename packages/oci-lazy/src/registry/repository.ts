@@ -1,11 +1,5 @@
-import {
-  type RemoteBlob,
-  type RetryPolicy,
-  rangeHeaders,
-  rangeResponse,
-  retry,
-  TransientError,
-} from "@varve/overlaybd/remote";
+import { rangeHeaders, rangeResponse, retry } from "@varve/overlaybd/internal";
+import { type RemoteBlob, type RetryPolicy, TransientError } from "@varve/overlaybd/remote";
 import { errorCode, ImageError } from "../errors.ts";
 import { layerIdentity, type RegistryAccess } from "../location.ts";
 import { algorithmOf, type Content, collect, digestOf } from "../oci/content.ts";

@@ -1,4 +1,4 @@
-import { transientStatus } from "@varve/overlaybd/remote";
+import { transientStatus } from "@varve/overlaybd/internal";
 import { z } from "zod";
 import { ImageError, quoted } from "../errors.ts";
 import { collect } from "../oci/content.ts";

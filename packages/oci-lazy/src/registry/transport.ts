@@ -3,7 +3,7 @@ import { isIPv4 } from "node:net";
 import { join } from "node:path";
 import type { Readable } from "node:stream";
 import { createSecureContext, getCACertificates, type SecureContext } from "node:tls";
-import { isTransient } from "@varve/overlaybd/remote";
+import { isTransient } from "@varve/overlaybd/internal";
 import { LRUCache } from "lru-cache";
 import { Agent, type Dispatcher, EnvHttpProxyAgent, request } from "undici";
 import { errorCode, errorMessage, ImageError, ifExists } from "../errors.ts";

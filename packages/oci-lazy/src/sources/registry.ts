@@ -1,4 +1,4 @@
-import { streamRange } from "@varve/overlaybd/remote";
+import { streamRange } from "@varve/overlaybd/internal";
 import type { ImageOptions } from "../image.ts";
 import { digestOf } from "../oci/content.ts";
 import type { RegistryReference } from "../reference.ts";

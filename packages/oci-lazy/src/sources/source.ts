@@ -1,4 +1,4 @@
-import { parseSeal } from "@varve/overlaybd/remote";
+import { parseSeal } from "@varve/overlaybd/internal";
 import { ImageError } from "../errors.ts";
 import type { LayerLocation } from "../location.ts";
 import { type Bytes, type Content, collect, parseJson, verified } from "../oci/content.ts";

@@ -2,7 +2,7 @@ import { RemoteError, TransientError } from "./errors.ts";
 import type { RangeResponse, RemoteBlob } from "./remote-blob.ts";
 
 /** The part of a response that range reads need. undici's responses fit. */
-export interface HttpResponse {
+interface HttpResponse {
   readonly statusCode: number;
   readonly headers: Readonly<Record<string, string | string[] | undefined>>;
   readonly body: AsyncIterable<Uint8Array>;

@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
-import { httpBlob, streamRange, uncachedSource } from "../../src/remote/index.ts";
+import { streamRange } from "../../src/internal.ts";
+import { httpBlob, uncachedSource } from "../../src/remote/index.ts";
 import { contents, KIB, MIB, noise } from "../support.ts";
 import { BlobServer, type Exchange } from "./server.ts";
 

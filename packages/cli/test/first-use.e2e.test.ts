@@ -7,6 +7,7 @@ import { dirname, join } from "node:path";
 import { text } from "node:stream/consumers";
 import { writeOciLayout } from "@varve/oci-lazy";
 import { afterAll, beforeAll, expect, onTestFinished, test } from "vitest";
+import { selfSigned } from "../../../test/support/certificate.ts";
 import { eventually } from "../../../test/support/guests.ts";
 import { busybox } from "../../../test/support/layers.ts";
 import { type Outcome, output, run, VARVE } from "../../../test/support/run.ts";
@@ -28,10 +29,9 @@ const refusal = (words: RegExp): Outcome => ({ status: 1, stdout: "", stderr: ex
 
 beforeAll(async () => {
   home = cleanup.use(await mkdtempDisposable(join(tmpdir(), "varve-home-"))).path;
-  const request = "req -x509 -newkey ed25519 -nodes -subj /CN=varve -addext subjectAltName=IP:127.0.0.1";
-  await output("openssl", [...request.split(" "), "-keyout", "tls.key", "-out", "tls.pem"], { cwd: home });
+  const { certFile, keyFile } = await selfSigned(home);
   await writeOciLayout(join(home, "tiny"), { layers: [busybox()], config: { env: ["PATH=/bin"] } });
-  const args = ["--tls-cert", join(home, "tls.pem"), "--tls-key", join(home, "tls.key")];
+  const args = ["--tls-cert", certFile, "--tls-key", keyFile];
   server = cleanup.use(await TestServer.start({ args }));
   url = `https://127.0.0.1:${server.port}`;
   const path = `${dirname(VARVE)}:${process.env.PATH}`;

@@ -3,7 +3,7 @@ import { once } from "node:events";
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { connect } from "node:net";
 import { describe, expect, test, vi } from "vitest";
-import { output } from "../../../../test/support/run.ts";
+import { selfSignedPem } from "../../../../test/support/certificate.ts";
 import { json, KEY, type Rig, startRig, TOKEN } from "./fakes.ts";
 
 const ID = "s".repeat(20);
@@ -237,12 +237,8 @@ test.for([
 });
 
 test("a node's certificate is checked against its own address, whatever host the client names", async () => {
-  const request =
-    "req -x509 -newkey ed25519 -nodes -subj /CN=node -addext subjectAltName=IP:127.0.0.1 -keyout - -out -";
-  const [trusted, other] = await Promise.all([0, 1].map(() => output("openssl", request.split(" "))));
-  await using rig = await startRig({
-    tls: (id) => (id === "a" ? { cert: trusted, key: trusted } : { cert: other, key: other }),
-  });
+  const [trusted, other] = await Promise.all([selfSignedPem(), selfSignedPem()]);
+  await using rig = await startRig({ tls: (id) => (id === "a" ? trusted : other) });
   bind(rig, "a");
   const socket = connect(rig.port, "127.0.0.1");
   socket.write(`GET / HTTP/1.1\r\nHost: 8000-${ID}.example.test\r\nConnection: close\r\n\r\n`);

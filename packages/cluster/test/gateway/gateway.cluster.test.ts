@@ -4,11 +4,11 @@ import { readFile } from "node:fs/promises";
 import { join } from "node:path";
 import { Sandbox, Volume } from "e2b";
 import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
+import { selfSignedPem } from "../../../../test/support/certificate.ts";
 import { TestCluster, type TestGateway, type TestNode } from "../../../../test/support/cluster.ts";
 import { whyNoEtcd } from "../../../../test/support/etcd.ts";
 import { eventually, sh } from "../../../../test/support/guests.ts";
 import { whyNoMinio } from "../../../../test/support/minio.ts";
-import { output } from "../../../../test/support/run.ts";
 import { type Json, operationsOf } from "../../../e2b-api/test/control/support.ts";
 import { ROUTES } from "../../src/gateway/routes.ts";
 
@@ -58,8 +58,7 @@ describe.skipIf(whyNot)(whyNot ?? "two gateways before two nodes", () => {
     expect(Buffer.from(await signed.arrayBuffer()).equals(bytes)).toBe(true);
     expect((await fetch((await sandbox.downloadUrl("big")).replace("big", "other"))).status).toBe(401);
 
-    const selfSigned = "req -x509 -newkey ed25519 -nodes -subj /CN=guest -keyout - -out -";
-    await sandbox.files.write("server.pem", await output("openssl", selfSigned.split(" ")));
+    await sandbox.files.write("server.pem", (await selfSignedPem()).pem);
     await sandbox.files.write("server.py", await readFile(GUEST_SERVER, "utf8"));
     await (await sandbox.commands.run("python server.py", { background: true, timeoutMs: 0 })).disconnect();
     const headers = { "e2b-sandbox-id": sandbox.sandboxId, "e2b-sandbox-port": "8000" };

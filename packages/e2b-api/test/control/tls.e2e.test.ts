@@ -4,6 +4,7 @@ import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { afterAll, beforeAll, expect, test } from "vitest";
+import { selfSigned } from "../../../../test/support/certificate.ts";
 import { eventually } from "../../../../test/support/guests.ts";
 import { output } from "../../../../test/support/run.ts";
 import { TestServer } from "../../../../test/support/server.ts";
@@ -31,19 +32,13 @@ await sandbox.kill();
 const cleanup = new AsyncDisposableStack();
 let directory: string;
 const filesOf = (name: string) => ({
-  certificate: join(directory, `${name}.crt`),
+  certificate: join(directory, `${name}.pem`),
   key: join(directory, `${name}.key`),
 });
 
 beforeAll(async () => {
   directory = cleanup.use(await mkdtempDisposable(join(tmpdir(), "varve-tls-"))).path;
-  for (const name of ["first", "second"]) {
-    const { certificate, key } = filesOf(name);
-    await output("openssl", [
-      ...["req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", `/CN=${name}`],
-      ...["-addext", `subjectAltName=DNS:*.${DOMAIN}`, "-out", certificate, "-keyout", key],
-    ]);
-  }
+  for (const name of ["first", "second"]) await selfSigned(directory, name);
 });
 afterAll(() => cleanup.disposeAsync());
 

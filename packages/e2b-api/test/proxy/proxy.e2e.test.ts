@@ -7,8 +7,8 @@ import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { Sandbox } from "e2b";
 import { afterAll, beforeAll, expect, test } from "vitest";
+import { selfSignedPem } from "../../../../test/support/certificate.ts";
 import { eventually, forkOf } from "../../../../test/support/guests.ts";
-import { output } from "../../../../test/support/run.ts";
 import { TestServer } from "../../../../test/support/server.ts";
 import { createSubject, type RawRequest, type Reply, routing, type Subject, send } from "../envd/support.ts";
 
@@ -35,8 +35,7 @@ beforeAll(async () => {
     lifecycle,
   });
   ({ sandbox } = subject);
-  const selfSigned = "req -x509 -newkey ed25519 -nodes -subj /CN=guest -keyout - -out -";
-  await sandbox.files.write("server.pem", await output("openssl", selfSigned.split(" ")));
+  await sandbox.files.write("server.pem", (await selfSignedPem()).pem);
   await sandbox.files.write("server.py", await readFile(join(import.meta.dirname, "guest_server.py"), "utf8"));
   await (await sandbox.commands.run("python server.py", { background: true, timeoutMs: 0 })).disconnect();
   await eventually(async () => expect((await ask("/")).status).toBe(201));

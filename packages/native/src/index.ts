@@ -21,6 +21,7 @@ export {
   reserveSync,
   tryLock,
 } from "./files.ts";
+export { trimHeap } from "./heap.ts";
 export { MappedWriter } from "./mapped-writes.ts";
 export { createMemoryFile, Mapping } from "./mappings.ts";
 export { NetworkNamespace } from "./namespaces.ts";

@@ -1,3 +1,4 @@
+import { trimHeap } from "@varve/native";
 import type { Host } from "./machine/host.ts";
 import type { ExpiryPolicy } from "./repository/expiry.ts";
 import type { Catalog } from "./snapshots/catalog.ts";
@@ -5,12 +6,13 @@ import type { Collector } from "./snapshots/collector.ts";
 
 const SWEEP_MS = 1000;
 const EVICT_MS = 10_000;
+const TRIM_MS = 10_000;
 const REFRESH_MS = 10_000;
 const COLLECT_MS = 15 * 60_000;
 /** Reading a large repository takes long, and gets at most this share of the time. */
 const REFRESH_SHARE = 0.05;
 
-/** Starts the periodic work that keeps the disk and the records tidy. */
+/** Starts the periodic work that keeps the disk, the records and the heap tidy. */
 export function startHousekeeping(
   { store, background }: Host,
   catalog: Catalog,
@@ -23,6 +25,8 @@ export function startHousekeeping(
     await store.sweeper.evict();
     store.database.keepReserve();
   });
+  // The server would otherwise stay as large as its busiest moment made it.
+  background.every(TRIM_MS, "give freed memory back", trimHeap);
   background.every(COLLECT_MS, "collect garbage", () =>
     background.abandonable(collector.collect({ expiry, keepCopies: true })),
   );

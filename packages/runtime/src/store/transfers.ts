@@ -4,7 +4,7 @@ import { mkdtempDisposable, readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { TABLE_SUFFIX } from "@varve/oci-lazy";
 import { type CompressionOptions, mergeLayers } from "@varve/overlaybd";
-import { digestChunks, takesChunkDigests } from "@varve/overlaybd/remote";
+import { digestChunks, takesChunkDigests } from "@varve/overlaybd/internal";
 import { blobsOf } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { keys } from "../repository/documents.ts";

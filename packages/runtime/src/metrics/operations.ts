@@ -7,7 +7,7 @@ const OPERATIONS = ["create", "create_cold", "pause", "resume", "snapshot", "for
 const OUTCOMES = ["ok", "refused", "full", "failed"] as const;
 /** The caller's own doing, and no fault of the node. */
 const REFUSALS =
-  /^(BAD_REQUEST|CONFLICT|FORBIDDEN|QUOTA_EXCEEDED|SHUTTING_DOWN|ABORT_ERR|IMAGE_.*|SANDBOX_.*|.*NOT_FOUND)$/;
+  /^(BAD_REQUEST|CONFLICT|FORBIDDEN|QUOTA_EXCEEDED|SHUTTING_DOWN|ABORT_ERR|IMAGE_.*|SANDBOX_.*|(SNAPSHOT_)?NOT_FOUND)$/;
 
 type Operation = (typeof OPERATIONS)[number];
 

@@ -66,11 +66,13 @@ export class Helpers implements AsyncDisposable {
 
   /** Takes the place of the volume's earlier helper. */
   async start(volume: OpenVolume, writable: boolean): Promise<Visit> {
-    await this.#makeRoom(volume.document.name);
+    const displaced = this.#toDisplace(volume.document.name);
     await using undo = new AsyncDisposableStack();
     using counting = new DisposableStack();
     this.#starting++;
     counting.defer(() => this.#starting--);
+    // Only now that it is counted, or another start would take the place meanwhile.
+    if (displaced) await this.#stop(displaced);
     const machine = undo.use(await this.#launch());
     const placement = { mounts: [{ path: "/volume", readOnly: !writable }], writable, holder: machine.id };
     const drive = await attachVolume(this.#ledger, machine, volume, placement);
@@ -97,11 +99,12 @@ export class Helpers implements AsyncDisposable {
     await Promise.all([...this.#all].map((helper) => this.#stop(helper)));
   }
 
-  async #makeRoom(name: string): Promise<void> {
-    if (this.#all.size + this.#starting < HELPERS_MAX) return;
+  /** The idle helper that must make way for a new one, if one must. */
+  #toDisplace(name: string): Helper | undefined {
+    if (this.#all.size + this.#starting < HELPERS_MAX) return undefined;
     const idle = [...this.#all].find(({ visits }) => visits.size === 0);
     if (!idle) throw new VolumeBusy(name, `this server has the content of ${HELPERS_MAX} other volumes open`);
-    await this.#stop(idle);
+    return idle;
   }
 
   async #launch(): Promise<Machine> {

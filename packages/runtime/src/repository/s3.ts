@@ -16,6 +16,7 @@ import { Upload } from "@aws-sdk/lib-storage";
 import type { LayerLocation } from "@varve/oci-lazy";
 import { codeOf, messageOf, RuntimeError } from "../errors.ts";
 import type { ObjectStore, StoredObject } from "./objects.ts";
+import { isEndpoint, parseS3Address, S3_ADDRESS_FORM } from "./s3-address.ts";
 
 const CONNECT_MS = 5000;
 const SILENCE_MS = 30_000;
@@ -37,19 +38,18 @@ export class S3Store implements ObjectStore {
   readonly #server: { readonly endpoint?: string; readonly region: string };
 
   constructor(address: string) {
-    const url = URL.parse(address);
-    const unknown = [...(url?.searchParams.keys() ?? [])].some((name) => name !== "endpoint" && name !== "region");
+    const parsed = parseS3Address(address);
     const { env } = process;
-    const endpoint = url?.searchParams.get("endpoint") ?? env.AWS_ENDPOINT_URL_S3 ?? env.AWS_ENDPOINT_URL;
-    if (!url?.hostname || url.username || url.port || unknown || (endpoint && !/^https?:\/\//.test(endpoint))) {
+    const endpoint = parsed?.endpoint ?? env.AWS_ENDPOINT_URL_S3 ?? env.AWS_ENDPOINT_URL;
+    if (!parsed || (endpoint && !isEndpoint(endpoint))) {
       throw new RuntimeError(
         "BAD_REQUEST",
-        "Give an S3 repository as s3://BUCKET[/PREFIX][?endpoint=https://HOST&region=NAME], and its credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+        `Give an S3 repository as ${S3_ADDRESS_FORM}, and its credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.`,
       );
     }
-    const region = url.searchParams.get("region") ?? env.AWS_REGION ?? env.AWS_DEFAULT_REGION ?? "us-east-1";
-    const folders = decodeURIComponent(url.pathname).split("/").filter(Boolean);
-    this.#bucket = url.hostname;
+    const region = parsed.region ?? env.AWS_REGION ?? env.AWS_DEFAULT_REGION ?? "us-east-1";
+    const folders = parsed.prefix.split("/").filter(Boolean);
+    this.#bucket = parsed.bucket;
     this.#prefix = folders.map((folder) => `${folder}/`).join("");
     this.#server = endpoint ? { endpoint, region } : { region };
     this.description = `s3://${[this.#bucket, ...folders].join("/")}`;

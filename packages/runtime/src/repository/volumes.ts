@@ -39,6 +39,8 @@ export interface VolumeName {
   readonly name: string;
 }
 
+export const isVolumeName = (name: string): boolean => /^[\w-]{1,128}$/.test(name);
+
 /** What a name meant at one moment. */
 export interface VolumeVersion extends VolumeName {
   /** Zero if it never meant anything. */

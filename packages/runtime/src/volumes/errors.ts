@@ -22,5 +22,3 @@ export class VolumeBusy extends RuntimeError {
     super("UNAVAILABLE", `The volume ${name} is busy: ${why}.`);
   }
 }
-
-export const isVolumeName = (name: string): boolean => /^[\w-]{1,128}$/.test(name);

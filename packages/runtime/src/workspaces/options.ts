@@ -1,15 +1,14 @@
 import { statSync } from "node:fs";
 import { resolve } from "node:path";
 import { RuntimeError } from "../errors.ts";
+import { parseS3Address, S3_ADDRESS_FORM, type S3Address } from "../repository/s3-address.ts";
+import { isVolumeName } from "../repository/volumes.ts";
 import { DEFAULT_TEAM } from "../snapshots/details.ts";
-import { isVolumeName } from "../volumes/errors.ts";
 
 /** `[TEAM/]NAME=DIRECTORY`, or `[TEAM/]NAME=s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME]`. */
 export type WorkspaceOption = string;
 
-export type Location =
-  | { readonly directory: string }
-  | { readonly bucket: string; readonly prefix: string; readonly endpoint?: string; readonly region?: string };
+export type Location = { readonly directory: string } | S3Address;
 
 export const workspaceKey = (team: string, name: string): string => `${team}/${name}`;
 
@@ -19,18 +18,10 @@ function locationOf(name: string, text: string): Location {
     if (statSync(directory, { throwIfNoEntry: false })?.isDirectory()) return { directory };
     throw new RuntimeError("BAD_REQUEST", `The workspace ${name} needs a directory, and ${directory} is none.`);
   }
-  const url = URL.parse(text);
-  const { endpoint, region, ...unknown } = Object.fromEntries(url?.searchParams ?? []);
-  if (!url?.hostname || url.username || url.port || Object.keys(unknown).length > 0) {
-    const form = "s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME], with credentials in the environment";
-    throw new RuntimeError("BAD_REQUEST", `The workspace ${name} must have the form ${form}.`);
-  }
-  return {
-    bucket: url.hostname,
-    prefix: decodeURIComponent(url.pathname).replaceAll(/^\/+|\/+$/g, ""),
-    endpoint,
-    region,
-  };
+  const address = parseS3Address(text);
+  if (address) return address;
+  const form = `${S3_ADDRESS_FORM}, with credentials in the environment`;
+  throw new RuntimeError("BAD_REQUEST", `The workspace ${name} must have the form ${form}.`);
 }
 
 /** By `workspaceKey`. */

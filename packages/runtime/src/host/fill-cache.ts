@@ -1,4 +1,5 @@
 import { readdir } from "node:fs/promises";
+import { allOrFirstFailure } from "../async/settle.ts";
 import { messageOf } from "../errors.ts";
 import { ensureFirecracker } from "../vmm/firecracker-release.ts";
 import { inspectHostCpu } from "../vmm/host-cpu.ts";
@@ -14,7 +15,7 @@ export async function fillCache(cache: CacheOptions): Promise<void> {
     );
   }
   // Each undoes its own work, so none is left running.
-  for (const outcome of await Promise.allSettled(making)) if (outcome.status === "rejected") throw outcome.reason;
+  await allOrFirstFailure(making);
 }
 
 /** Whether it has a kernel, unless the operator has one, and some release's base image. */

@@ -11,7 +11,7 @@ const AF_INET = 2;
 /** Each may be answered with an error, for which the socket must have room. */
 const DELETIONS_PER_WRITE = 100;
 
-const within = (bytes: Buffer | undefined, type: number): Buffer | undefined => bytes && attributesOf(bytes).get(type);
+const inner = (bytes: Buffer | undefined, type: number): Buffer | undefined => bytes && attributesOf(bytes).get(type);
 
 /** Removes the entries of the flows that came from an address. The kernel walks its whole table to find them. */
 export async function forgetFlowsFrom(namespace: NetworkNamespace, address: number): Promise<void> {
@@ -26,7 +26,7 @@ export async function forgetFlowsFrom(namespace: NetworkNamespace, address: numb
     const flow = attributesOf(body.subarray(4));
     const [tuple, zone] = [flow.get(FLOW.original), flow.get(FLOW.zone)];
     // A kernel that does not know the filter lists every flow.
-    if (!tuple || !within(within(tuple, TUPLE.addresses), TUPLE.source)?.equals(source)) return [];
+    if (!tuple || !inner(inner(tuple, TUPLE.addresses), TUPLE.source)?.equals(source)) return [];
     const parts = [nested(FLOW.original, tuple), ...(zone ? [attribute(FLOW.zone, zone)] : [])];
     return message(MESSAGE.delete, 0, u32(AF_INET), ...parts);
   });

@@ -40,8 +40,10 @@ export class Gate implements AsyncDisposable {
     this.#resolutions = new Resolutions(`${namespace.path}.resolved`);
     this.#isAdopted = origin === "adopted";
     if (this.#isAdopted) this.#resolutions.load();
+    using undo = new DisposableStack();
+    if (!this.#isAdopted) undo.use(this.#listen());
     this.#filter = new Filter(namespace);
-    if (!this.#isAdopted) this.#listen();
+    undo.move();
   }
 
   apply(policy: NetworkPolicy, resolved: ResolvedNames): void {
@@ -78,13 +80,14 @@ export class Gate implements AsyncDisposable {
     });
   }
 
-  #listen(): void {
+  #listen(): DnsListener {
     this.#listener ??= new DnsListener(this.#namespace, (query, transport, stop) =>
       this.#answer(query, transport, stop).catch((error: unknown) => {
         if (!stop.aborted) this.#surroundings.logger.warn(`Could not answer a guest's DNS query: ${messageOf(error)}`);
         return encodeReply(query, RCODE.serverFailure);
       }),
     );
+    return this.#listener;
   }
 
   async #answer(query: Query, transport: Transport, stop: AbortSignal): Promise<Buffer> {

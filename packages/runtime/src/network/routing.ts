@@ -24,6 +24,7 @@ const QUEUE = { kind: 1, options: 2, root: 0xffffffff };
 const TBF = { parameters: 1, rate64: 4, burst: 6, ethernet: 1 };
 const AF_INET = 2;
 const IFF_UP = 1;
+const LOOPBACK_INDEX = 1;
 const MAIN_TABLE = 254;
 /** Marks the routes that claim a range. No routing daemon has this number. */
 const VARVE_PROTOCOL = 86;
@@ -154,6 +155,10 @@ export class Routing implements AsyncDisposable {
       message(RTM.newAddress, CREATE, Buffer.of(AF_INET, own.prefix, 0, 0), u32(index), ...address),
       message(RTM.newNeighbour, FLAG.create | FLAG.replace, u32(AF_INET, index, NEIGHBOUR.permanent), ...neighbour),
     );
+  }
+
+  async raiseLoopback(): Promise<void> {
+    await this.#netlink.request("bring up a loopback", message(RTM.newLink, 0, linkHeader(LOOPBACK_INDEX, IFF_UP)));
   }
 
   async addDefaultRoute(gateway: number): Promise<void> {

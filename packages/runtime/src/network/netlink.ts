@@ -4,7 +4,7 @@ import { getSystemErrorMessage, getSystemErrorName, promisify } from "node:util"
 import type { NetworkNamespace } from "@varve/native";
 import { codeOf } from "../errors.ts";
 
-export const FLAG = { request: 1, ack: 4, replace: 0x100, exclusive: 0x200, dump: 0x300, create: 0x400 } as const;
+export const FLAG = { request: 1, replace: 0x100, exclusive: 0x200, dump: 0x300, create: 0x400 } as const;
 const TYPE = { error: 2, done: 3 };
 const HEADER_BYTES = 16;
 const NESTED = 0x8000;

@@ -9,7 +9,7 @@ import { setTimeout } from "node:timers/promises";
 import { NetworkNamespace } from "@varve/native";
 import type { Logger } from "pino";
 import { diskIsFull, messageOf, RuntimeError } from "../errors.ts";
-import { FLAG, message, Netlink, u32 } from "../network/netlink.ts";
+import { Routing } from "../network/routing.ts";
 import { type Export, hasPendingUploads, LISTING_MS, rcloneCommand } from "./rclone.ts";
 
 export const EXPORT_FILE = "export.json";
@@ -21,10 +21,6 @@ const ROOM_BYTES_MIN = 16 * 2 ** 20;
 const ROOM_POLL_MS = 200;
 const WARNING_INTERVAL_MS = 10_000;
 
-const LOOPBACK = { address: "127.0.0.1", index: 1 };
-const RTM_NEWLINK = 16;
-const IFF_UP = 1;
-
 /** A port on the loopback of a namespace. */
 interface Endpoint {
   readonly namespace: NetworkNamespace;
@@ -34,8 +30,8 @@ interface Endpoint {
 /** Opens the way to a process that listens in a network namespace of its own. */
 async function namespaceOf({ pid }: ChildProcess): Promise<NetworkNamespace> {
   const namespace = new NetworkNamespace(`/proc/${pid}/ns/net`);
-  await using netlink = new Netlink(namespace, "route");
-  await netlink.request("bring up a loopback", message(RTM_NEWLINK, FLAG.ack, u32(0, LOOPBACK.index, IFF_UP, IFF_UP)));
+  await using routing = new Routing(namespace);
+  await routing.raiseLoopback();
   return namespace;
 }
 
@@ -78,7 +74,7 @@ export class ExportServer implements AsyncDisposable {
     this.#connections++;
     try {
       const { namespace, port } = await this.start();
-      const fd = namespace.connect(LOOPBACK.address, port);
+      const fd = namespace.connect("127.0.0.1", port);
       const server = new Socket({ fd, readable: true, writable: true }).setNoDelay();
       await pipeline(guest, (requests) => this.#whileThereIsRoom(requests, guest), server, guest).catch(() => {});
       server.destroy();
@@ -91,10 +87,10 @@ export class ExportServer implements AsyncDisposable {
     }
   }
 
-  /** Also brings back a process that died with writes in its cache. */
+  /** Also brings back a process that died with writes in its cache. It does not wait for that, since S3 may be silent. */
   async tend(): Promise<void> {
     const isIdle = (): boolean => this.#connections === 0 && Date.now() - this.#usedAt > IDLE_MS;
-    if (await hasPendingUploads(this.#folder)) await this.start();
+    if (await hasPendingUploads(this.#folder)) this.start().catch((error) => this.#warn(messageOf(error)));
     else if (isIdle()) this.#running?.child.kill("SIGKILL");
   }
 
@@ -143,7 +139,7 @@ export class ExportServer implements AsyncDisposable {
     mkdirSync(this.#folder, { recursive: true });
     const record = join(this.#folder, EXPORT_FILE);
     if (!existsSync(record)) {
-      writeFileSync(`${record}.new`, JSON.stringify({ version: EXPORT_VERSION, ...this.#export }));
+      writeFileSync(`${record}.new`, JSON.stringify({ version: EXPORT_VERSION, ...this.#export }), { flush: true });
       renameSync(`${record}.new`, record);
     }
     const { argv, env, isolated } = rcloneCommand(this.#folder, this.#export);

@@ -20,6 +20,8 @@ import { type Export, findRclone, hasPendingUploads } from "./rclone.ts";
 
 const SERVERS_MAX = 128;
 const TEND_MS = 15_000;
+/** rclone tries a silent S3 for many minutes, and a mount holds its sandbox's turn, for which even a kill waits. */
+const START_MS = 45_000;
 const GUEST_MS = 60_000;
 const PORTS = { min: 20_000, max: 60_000 };
 
@@ -54,17 +56,13 @@ export class Workspaces implements AsyncDisposable {
 
   /** Passes on what an earlier server left in the caches, and from then on stops the NFS servers that are idle. */
   finishUploads(): void {
-    const { background, logger } = this.#host;
+    const { background } = this.#host;
     background.run("finish workspaces' uploads", async () => {
       for (const id of await namesIn(this.#directory)) {
         const folder = join(this.#directory, id);
-        if (!(await hasPendingUploads(folder))) continue;
-        const { version, ...served } = JSON.parse(await readFile(join(folder, EXPORT_FILE), "utf8"));
-        const isAllowed = this.#locations
-          .values()
-          .some((one) => isDeepStrictEqual(JSON.parse(JSON.stringify(one)), served.location));
-        if (version === EXPORT_VERSION && isAllowed) await this.#serverOf(served).tend();
-        else logger.warn(`${folder} holds writes to a workspace that this server was not given. They wait there.`);
+        await this.#finishUploadsIn(folder).catch((error: unknown) => {
+          this.#host.logger.warn(`Could not pass on the writes in ${folder}: ${messageOf(error)}`);
+        });
       }
     });
     background.every(TEND_MS, "tend workspaces", async () => {
@@ -83,7 +81,8 @@ export class Workspaces implements AsyncDisposable {
     if (!server.isRunning && [...this.#servers.values()].filter(({ isRunning }) => isRunning).length >= SERVERS_MAX) {
       throw new RuntimeError("UNAVAILABLE", `This server has ${SERVERS_MAX} different workspace directories mounted.`);
     }
-    await server.start();
+    const late = `The workspace ${name} was not ready within ${START_MS / 1000} s. Check that the server can reach it.`;
+    await within(START_MS, server.start(), () => new RuntimeError("UNAVAILABLE", late));
     const others = machine.content.workspaces ?? [];
     // Not the lowest that is free, at which an earlier mount's last users may still knock.
     let port: number;
@@ -161,6 +160,16 @@ export class Workspaces implements AsyncDisposable {
 
   async [Symbol.asyncDispose](): Promise<void> {
     await Promise.all([...this.#servers.values()].map((server) => server[Symbol.asyncDispose]()));
+  }
+
+  async #finishUploadsIn(folder: string): Promise<void> {
+    if (!(await hasPendingUploads(folder))) return;
+    const { version, ...served } = JSON.parse(await readFile(join(folder, EXPORT_FILE), "utf8"));
+    const isAllowed = this.#locations
+      .values()
+      .some((one) => isDeepStrictEqual(JSON.parse(JSON.stringify(one)), served.location));
+    if (version === EXPORT_VERSION && isAllowed) return this.#serverOf(served).tend();
+    this.#host.logger.warn(`${folder} holds writes to a workspace that this server was not given. They wait there.`);
   }
 
   #exportOf(team: string, { name, subPath = "", readOnly = false }: Mount & { name: string }): Export | undefined {

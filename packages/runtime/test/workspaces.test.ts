@@ -1,0 +1,67 @@
+import { hash } from "node:crypto";
+import { mkdir, mkdtempDisposable, writeFile } from "node:fs/promises";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { pino } from "pino";
+import { afterEach, expect, test, vi } from "vitest";
+import { Background } from "../src/async/background.ts";
+import type { Host } from "../src/machine/host.ts";
+import type { Machine } from "../src/machine/machine.ts";
+import { ExportServer } from "../src/workspaces/export-server.ts";
+import { parseWorkspaces } from "../src/workspaces/options.ts";
+import { Workspaces } from "../src/workspaces/workspaces.ts";
+
+vi.mock("../src/workspaces/rclone.ts", async (original) => ({ ...(await original()), findRclone: () => "rclone" }));
+afterEach(() => {
+  vi.restoreAllMocks();
+});
+
+/** Its rclone never comes up, as when S3 does not answer. */
+async function withSilentBucket() {
+  const start = vi.spyOn(ExportServer.prototype, "start").mockReturnValue(new Promise(() => {}));
+  const resources = new AsyncDisposableStack();
+  const root = resources.use(await mkdtempDisposable(join(tmpdir(), "varve-workspaces-"))).path;
+  const warnings: string[] = [];
+  const logger = pino({}, { write: (line) => warnings.push(JSON.parse(line).msg) });
+  const host = { logger, background: resources.use(new Background(logger)), store: { directory: { root } } };
+  const workspaces = new Workspaces(host as unknown as Host, ["runs=s3://bucket"]);
+  return Object.assign(resources, { root, workspaces, warnings, start });
+}
+
+test("an S3 workspace has the form that its exports' records hold", () => {
+  const parsed = parseWorkspaces(["acme/runs=s3://bucket/a%23b/c/?region=north&endpoint=http://s3.test"]);
+  expect(JSON.stringify([...parsed])).toBe(
+    '[["acme/runs",{"bucket":"bucket","prefix":"a#b/c","endpoint":"http://s3.test","region":"north"}]]',
+  );
+});
+
+test.each(["s3://bucket/runs#1", "s3://bucket/#", "s3://bucket/100%", "s3://:secret@bucket"])(
+  "%s is refused",
+  (place) => expect(() => parseWorkspaces([`runs=${place}`])).toThrow("must have the form s3://BUCKET"),
+);
+
+test("a mount does not wait for ever for its workspace", async () => {
+  await using node = await withSilentBucket();
+  const real = setTimeout;
+  vi.spyOn(globalThis, "setTimeout").mockImplementation((callback, ms = 0) => real(callback, ms / 1000));
+  const mounting = node.workspaces.mount("default", {} as Machine, "runs", { path: "/runs" }).catch((error) => error);
+  expect(await mounting).toMatchObject({ code: "UNAVAILABLE", message: expect.stringContaining("runs was not ready") });
+});
+
+test("neither a damaged export nor a silent one holds up the others' unsent writes", async () => {
+  await using node = await withSilentBucket();
+  const location = { bucket: "bucket", prefix: "" };
+  const sound = ["a", "b"].map((subPath) => [
+    hash("sha256", JSON.stringify([location, subPath, false])).slice(0, 32),
+    JSON.stringify({ version: 1, location, subPath, readOnly: false }),
+  ]);
+  for (const [id, text] of [["0", ""], ...sound]) {
+    const folder = join(node.root, "workspaces", id);
+    await mkdir(join(folder, "cache/vfsMeta"), { recursive: true });
+    await writeFile(join(folder, "cache/vfsMeta/file"), '{"Dirty": true}');
+    await writeFile(join(folder, "export.json"), text);
+  }
+  node.workspaces.finishUploads();
+  await vi.waitFor(() => expect(node.start).toHaveBeenCalledTimes(2), 10_000);
+  expect(node.warnings).toEqual([expect.stringContaining(join(node.root, "workspaces/0"))]);
+});

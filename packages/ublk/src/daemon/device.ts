@@ -10,7 +10,7 @@ import type { Catalog, HeldStack } from "./catalog.ts";
 import type { Mounts } from "./mounts.ts";
 import type { DeviceRecord, Records } from "./records.ts";
 import type { Endpoint } from "./worker/front-ends.ts";
-import type { Shape } from "./worker/served-device.ts";
+import type { Shape } from "./worker/hosted-device.ts";
 import type { DeviceWorker } from "./workers.ts";
 
 const REOPEN_INTERVAL_MS = 2000;

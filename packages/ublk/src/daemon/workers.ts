@@ -4,7 +4,7 @@ import type { Logger } from "pino";
 import type { Failure } from "../control/protocol.ts";
 import { DeviceError } from "../errors.ts";
 import type { Host, HostOptions } from "./worker/host.ts";
-import type { ServedDevice } from "./worker/served-device.ts";
+import type { HostedDevice } from "./worker/hosted-device.ts";
 
 /** A worker's objects live briefly, and a larger nursery would only be more resident memory. */
 const YOUNG_GENERATION_MB = 8;
@@ -53,12 +53,12 @@ export class DeviceWorker {
     return this.#call(undefined, method, args) as Outcome<Host[M]>;
   }
 
-  device<M extends keyof ServedDevice>(
+  device<M extends keyof HostedDevice>(
     serial: number,
     method: M,
-    ...args: Arguments<ServedDevice[M]>
-  ): Outcome<ServedDevice[M]> {
-    return this.#call(serial, method, args) as Outcome<ServedDevice[M]>;
+    ...args: Arguments<HostedDevice[M]>
+  ): Outcome<HostedDevice[M]> {
+    return this.#call(serial, method, args) as Outcome<HostedDevice[M]>;
   }
 
   #call(serial: number | undefined, method: string, args: readonly unknown[]): Promise<unknown> {

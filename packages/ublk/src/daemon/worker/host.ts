@@ -4,7 +4,7 @@ import { DeviceError, messageOf } from "../../errors.ts";
 import { type StackSpec, Stacks } from "../stacks.ts";
 import { addToTotals, noTotals, type Totals } from "../totals.ts";
 import { type Endpoint, FrontEnds } from "./front-ends.ts";
-import { type DeviceSpec, ServedDevice, type Shape } from "./served-device.ts";
+import { type DeviceSpec, HostedDevice, type Shape } from "./hosted-device.ts";
 
 export interface HostOptions {
   readonly arenaFd: number;
@@ -20,7 +20,7 @@ export class Host {
   readonly #stacks: Stacks;
   readonly #frontEnds: FrontEnds;
   readonly #logError: (message: string) => void;
-  readonly #devices = new Map<number, ServedDevice>();
+  readonly #devices = new Map<number, HostedDevice>();
   readonly #detached = noTotals();
 
   constructor({ arenaFd, survivors, owner, cache }: HostOptions, logError: (message: string) => void) {
@@ -29,7 +29,7 @@ export class Host {
     this.#logError = logError;
   }
 
-  device(serial: number): ServedDevice {
+  device(serial: number): HostedDevice {
     const device = this.#devices.get(serial);
     if (device === undefined) throw new DeviceError("DEVICE_NOT_FOUND", "The device was detached.");
     return device;
@@ -70,7 +70,7 @@ export class Host {
     return undefined;
   }
 
-  statistics(): Map<number, ReturnType<ServedDevice["statistics"]>> {
+  statistics(): Map<number, ReturnType<HostedDevice["statistics"]>> {
     return new Map(this.#devices.entries().map(([serial, device]) => [serial, device.statistics()]));
   }
 
@@ -84,9 +84,9 @@ export class Host {
     return this.#frontEnds.close();
   }
 
-  #add(spec: DeviceSpec): ServedDevice {
+  #add(spec: DeviceSpec): HostedDevice {
     const logError = (message: string): void => this.#logError(`device ${spec.serial}: ${message}`);
-    const device = new ServedDevice(spec, this.#stacks, this.#frontEnds, logError);
+    const device = new HostedDevice(spec, this.#stacks, this.#frontEnds, logError);
     this.#devices.set(spec.serial, device);
     return device;
   }

@@ -2,7 +2,7 @@ import { setImmediate } from "node:timers/promises";
 import type { Disk } from "@varve/overlaybd";
 import { expect, test } from "vitest";
 import { isOlderRelease, RELEASE } from "../src/control/release.ts";
-import { Volume } from "../src/daemon/worker/volume.ts";
+import { DiskTarget } from "../src/daemon/worker/disk-target.ts";
 import { DeviceError } from "../src/errors.ts";
 
 const outage = new DeviceError("REMOTE_UNAVAILABLE", "no answer");
@@ -16,30 +16,30 @@ function failingDisk(...errors: Error[]): Disk {
   return { size: 512, read } as unknown as Disk;
 }
 
-const read = (volume: Volume): Promise<void> => volume.read(0, 512, new Uint8Array(512), 0);
+const read = (target: DiskTarget): Promise<void> => target.read(0, 512, new Uint8Array(512), 0);
 
-test("only a patient volume waits out an outage, and it waits for nothing else", async () => {
+test("only a patient target waits out an outage, and it waits for nothing else", async () => {
   const reported: unknown[] = [];
-  const patient = new Volume(512, { patient: true }, (error) => reported.push(error));
+  const patient = new DiskTarget(512, { patient: true }, (error) => reported.push(error));
   await patient.open(failingDisk(damage, new Error("wrapped", { cause: outage })));
   await expect(read(patient)).rejects.toBe(damage);
   await read(patient);
   expect(reported).toHaveLength(1);
-  const hasty = new Volume(512, {}, () => {});
+  const hasty = new DiskTarget(512, {}, () => {});
   await hasty.open(failingDisk(outage));
   await expect(read(hasty)).rejects.toBe(outage);
 });
 
 test("requests wait for a disk that an outage keeps from opening, and fail for a damaged one", async () => {
-  const volume = new Volume(512, {}, () => {});
-  const failed = read(volume);
-  volume.failToOpen(damage);
+  const target = new DiskTarget(512, {}, () => {});
+  const failed = read(target);
+  target.failToOpen(damage);
   await expect(failed).rejects.toBe(damage);
-  volume.failToOpen(outage);
-  const waiting = read(volume);
+  target.failToOpen(outage);
+  const waiting = read(target);
   await setImmediate();
-  await expect(volume.disk).rejects.toThrow();
-  await volume.open(failingDisk());
+  await expect(target.disk).rejects.toThrow();
+  await target.open(failingDisk());
   await expect(waiting).resolves.toBeUndefined();
 });
 

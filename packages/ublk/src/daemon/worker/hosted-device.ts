@@ -5,9 +5,9 @@ import { DeviceError, messageOf } from "../../errors.ts";
 import { CheckedTarget } from "../../serving/checked-target.ts";
 import type { Lease } from "../leases.ts";
 import { markOf, type StackSpec, type Stacks } from "../stacks.ts";
+import { DiskTarget } from "./disk-target.ts";
 import type { Endpoint, Exposure, FrontEnds } from "./front-ends.ts";
 import { Rack } from "./rack.ts";
-import { Volume } from "./volume.ts";
 
 /** Users linger: udev probes each new disk, and a dead process's read-ahead holds its file. */
 const LINGER_RETRIES_MS = [1, 4, 15, 40, 140, 300];
@@ -32,12 +32,12 @@ export interface Shape {
 }
 
 /** One device, on the thread that serves it. Each method can be called from the main thread. */
-export class ServedDevice {
+export class HostedDevice {
   readonly #spec: DeviceSpec;
   readonly #stacks: Stacks;
   readonly #frontEnds: FrontEnds;
   readonly #logError: (message: string) => void;
-  readonly #volume: Volume;
+  readonly #diskTarget: DiskTarget;
   readonly #target: CheckedTarget;
   #stack: Lease<Stack> | undefined;
   #exposure: Exposure | undefined;
@@ -51,22 +51,22 @@ export class ServedDevice {
     this.#stacks = stacks;
     this.#frontEnds = frontEnds;
     this.#logError = logError;
-    this.#volume = new Volume(spec.size ?? 0, spec, onError);
+    this.#diskTarget = new DiskTarget(spec.size ?? 0, spec, onError);
     // A drive notes its own errors, and what a guest asks of an empty or read-only bay is no fault of the rack.
     this.#target =
       spec.kind === "rack"
         ? new CheckedTarget(new Rack(frontEnds.bays, spec.serial), () => {})
-        : new CheckedTarget(this.#volume, onError, spec.upper === undefined);
+        : new CheckedTarget(this.#diskTarget, onError, spec.upper === undefined);
   }
 
   async open(stack: StackSpec): Promise<void> {
     if (this.#spec.kind === "rack") {
-      return this.#volume.failToOpen(new DeviceError("DEVICE_BAD_REQUEST", "A rack has no layers. Name a drive."));
+      return this.#diskTarget.failToOpen(new DeviceError("DEVICE_BAD_REQUEST", "A rack has no layers. Name a drive."));
     }
     using undo = new DisposableStack();
     const lease = undo.use(await this.#stacks.acquire(stack));
     const { upper, size } = this.#spec;
-    await this.#volume.open(await Disk.open({ lowers: lease.value, upper, size }));
+    await this.#diskTarget.open(await Disk.open({ lowers: lease.value, upper, size }));
     if (this.#closed) return;
     this.#stack = lease;
     undo.move();
@@ -74,7 +74,7 @@ export class ServedDevice {
 
   failToOpen({ code, message }: { code: string; message: string }): void {
     this.#lastError = message;
-    this.#volume.failToOpen(new DeviceError(code, message));
+    this.#diskTarget.failToOpen(new DeviceError(code, message));
   }
 
   async expose(endpoint: Endpoint): Promise<Shape> {
@@ -86,7 +86,7 @@ export class ServedDevice {
     let user = await this.#exposure?.findUser();
     for (const delayMs of LINGER_RETRIES_MS) {
       if (user === undefined) break;
-      if (this.#spec.patient || this.#spec.waitsForSpace) this.#volume.endStalledRequests();
+      if (this.#spec.patient || this.#spec.waitsForSpace) this.#diskTarget.endStalledRequests();
       await setTimeout(delayMs);
       user = await this.#exposure?.findUser();
     }
@@ -96,26 +96,26 @@ export class ServedDevice {
   async close(): Promise<void> {
     const { ublkId } = this.#spec;
     this.#closed = true;
-    this.#volume.abandon();
+    this.#diskTarget.abandon();
     if (this.#exposure) await this.#exposure.remove();
     else if (ublkId !== undefined) await this.#frontEnds.deleteUnrecovered(ublkId);
     using _ = this.#stack;
     // The device is gone either way, and its writes are where a crash would have left them.
-    await this.#volume.close().catch((error) => this.#noteError(error));
+    await this.#diskTarget.close().catch((error) => this.#noteError(error));
   }
 
   /** Gives the new layer's mark, or nothing if there was nothing to seal. */
   async snapshot(path: string): Promise<string | undefined> {
-    const layer = await (await this.#volume.disk).snapshot(path);
+    const layer = await (await this.#diskTarget.disk).snapshot(path);
     return layer && markOf(layer);
   }
 
   async flush(): Promise<void> {
-    await (await this.#volume.disk).flush();
+    await (await this.#diskTarget.disk).flush();
   }
 
   deferFlushes(on: boolean): void {
-    this.#volume.deferFlushes(on);
+    this.#diskTarget.deferFlushes(on);
   }
 
   get kind(): DeviceKind {
@@ -127,10 +127,10 @@ export class ServedDevice {
   }
 
   async grow(size: number): Promise<void> {
-    const disk = await this.#volume.disk;
+    const disk = await this.#diskTarget.disk;
     const grow = (): void => {
       disk.grow(size);
-      this.#volume.size = size;
+      this.#diskTarget.size = size;
     };
     await this.#exposure?.resize(size, grow);
   }
@@ -138,16 +138,16 @@ export class ServedDevice {
   /** `merged` is a stack of the one new layer. */
   async replaceLowers(start: number, count: number, merged: StackSpec): Promise<void> {
     using lease = await this.#stacks.acquire(merged);
-    await (await this.#volume.disk).replaceLowers(start, count, lease.value.layers[0]);
+    await (await this.#diskTarget.disk).replaceLowers(start, count, lease.value.layers[0]);
     this.#stack?.[Symbol.dispose]();
   }
 
   startTrace(): Promise<void> {
-    return this.#volume.startTrace();
+    return this.#diskTarget.startTrace();
   }
 
-  finishTrace(): ReturnType<Volume["finishTrace"]> {
-    return this.#volume.finishTrace();
+  finishTrace(): ReturnType<DiskTarget["finishTrace"]> {
+    return this.#diskTarget.finishTrace();
   }
 
   statistics(): Omit<DeviceStatistics, "id"> {

@@ -14,7 +14,7 @@ const ZEROING_TURN_MS = 2;
 const STALLED_MS = 1000;
 
 /** An overlaybd disk as a block target. After a crash it is served before it is open again, and requests wait. */
-export class Volume implements BlockTarget {
+export class DiskTarget implements BlockTarget {
   size: number;
   #disk: Disk | undefined;
   #opening = Promise.withResolvers<Disk>();

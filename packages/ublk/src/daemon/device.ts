@@ -1,9 +1,10 @@
+import { addAbortListener } from "node:events";
 import { lstatSync, rmSync } from "node:fs";
 import { setTimeout } from "node:timers/promises";
 import { type LayerLocation, layerIdentity } from "@varve/oci-lazy";
 import { snapshotSurvived } from "@varve/overlaybd";
 import type { Logger } from "pino";
-import type { Attachment, LayerReplacement, Snapshot } from "../devices.ts";
+import type { Attachment, AttachRequest, LayerReplacement, Snapshot } from "../devices.ts";
 import { DeviceError, failureOf } from "../errors.ts";
 import { blockDevicePath } from "../ublk/device.ts";
 import type { Catalog, HeldStack } from "./catalog.ts";
@@ -33,6 +34,7 @@ export class Device {
   /** Held so that the next attach of the same layers shares their index. */
   #stack: HeldStack | undefined;
   #changes: Promise<unknown> = Promise.resolve();
+  #deferral: Disposable | undefined;
   #removed = false;
 
   constructor(
@@ -53,10 +55,6 @@ export class Device {
     return this.#record;
   }
 
-  get removed(): boolean {
-    return this.#removed;
-  }
-
   describe(id: string): Attachment {
     const { path, kind, frontEnd, size, upper, lowers } = this.#record;
     const bay = this.#record.bay && { rack: this.#record.bay.rack, number: this.#record.bay.number };
@@ -64,9 +62,10 @@ export class Device {
   }
 
   /** Gives false if the device was removed meanwhile. */
-  attach(id: string, label: string | undefined): Promise<boolean> {
+  attach(id: string, { label, trace }: Pick<AttachRequest, "label" | "trace">): Promise<boolean> {
     return this.#inTurn(async () => {
       if (this.#removed) return false;
+      if (trace) await this.worker.device(this.#record.serial, "startTrace");
       using undo = new DisposableStack();
       undo.defer(() => this.#context.records.remove(id));
       this.#context.records.save({ id, label, device: this.#record });
@@ -87,9 +86,19 @@ export class Device {
       this.#context.records.remove(id);
       if (!last) return;
       this.#removed = true;
+      this.#deferral?.[Symbol.dispose]();
       this.#stack?.[Symbol.dispose]();
       await this.#release();
     });
+  }
+
+  /** A deferral ends when the client that asked is `gone`, or a guest's flushes could be ignored for ever. */
+  deferFlushes(on: boolean, gone: AbortSignal): Promise<void> {
+    this.#deferral?.[Symbol.dispose]();
+    if (on && !this.#removed) {
+      this.#deferral = addAbortListener(gone, () => this.deferFlushes(false, gone).catch(() => {}));
+    }
+    return this.worker.device(this.#record.serial, "deferFlushes", on);
   }
 
   snapshot(id: string, path: string, operation: string): Promise<Snapshot> {
@@ -147,7 +156,7 @@ export class Device {
       await this.worker.device(before.serial, "replaceLowers", start, run.length, layer.spec);
       this.#stack?.[Symbol.dispose]();
       const lowers = before.lowers.toSpliced(start, run.length, merged);
-      this.#record = { ...before, lowers, marks: before.marks?.toSpliced(start, run.length, ...layer.marks) };
+      this.#record = { ...before, lowers, marks: before.marks.toSpliced(start, run.length, ...layer.marks) };
       // If this fails, so does the call, and the caller keeps the run that the record still names.
       this.#save(this.#record);
     });
@@ -263,13 +272,13 @@ function sealed(record: DeviceRecord, mark: string | null | undefined): DeviceRe
   return {
     ...record,
     lowers: [...lowers, layer],
-    marks: marks && [...marks, mark],
+    marks: [...marks, mark],
     snapshot: { ...snapshot, empty: false },
   };
 }
 
 function checkMarks({ lowers, marks }: DeviceRecord, stack: HeldStack): void {
-  const replaced = lowers.find((_, index) => (marks?.[index] ?? stack.marks[index]) !== stack.marks[index]);
+  const replaced = lowers.find((_, index) => (marks[index] ?? stack.marks[index]) !== stack.marks[index]);
   if (replaced === undefined) return;
   throw new DeviceError(
     "DEVICE_NOT_FOUND",

@@ -142,7 +142,7 @@ export class Fleet {
     // A shared device may lose its last attachment while this one waits its turn.
     for (;;) {
       const device = await (request.bay ? this.#createDrive(id, request, request.bay) : this.#obtain(id, request));
-      if (!device.attachments.has(id) && !(await device.attach(id, request.label))) continue;
+      if (!device.attachments.has(id) && !(await device.attach(id, request))) continue;
       this.#entries.set(id, { device, detached: new AbortController() });
       return device.describe(id);
     }
@@ -173,9 +173,7 @@ export class Fleet {
     const existing = this.#shared.get(sharingKey);
     if (existing) {
       stack[Symbol.dispose]();
-      const device = await existing;
-      if (request.trace && !device.removed) await device.worker.device(device.record.serial, "startTrace");
-      return device;
+      return existing;
     }
     // It starts only once it is listed, because a failure unlists it.
     const created = Promise.resolve().then(() => this.#create(id, request, frontEnd, stack, sharingKey));
@@ -207,22 +205,10 @@ export class Fleet {
     const exposed = await worker.host("attach", spec, stack.spec, endpoint, trace);
     undo.defer(async () => void (await worker.host("detach", serial, true)));
     const path = exposed.ublkId === undefined ? file : blockDevicePath(exposed.ublkId);
-    const record = {
-      serial,
-      worker: workers.indexOf(worker),
-      kind,
-      frontEnd,
-      path,
-      lowers,
-      marks: stack.marks,
-      upper,
-      patient,
-      waitsForSpace,
-      sharingKey,
-      ...exposed,
-    };
+    const place = { worker: workers.indexOf(worker), frontEnd, path };
+    const record = { ...spec, ...place, ...exposed, sharingKey, lowers, marks: stack.marks };
     const device = new Device(this.#options, worker, record, release, stack);
-    await device.attach(id, label);
+    await device.attach(id, { label });
     undo.move();
     return device;
   }
@@ -238,10 +224,10 @@ export class Fleet {
     const bay = { ...place, serial: rack.serial };
     const exposed = await worker.host("attach", spec, stack.spec, { frontEnd: "bay", ...bay }, trace);
     undo.defer(async () => void (await worker.host("detach", spec.serial, true)));
-    const shared = { worker: rack.worker, frontEnd: rack.frontEnd, path: rack.path };
-    const record = { ...spec, ...shared, ...exposed, bay, lowers, marks: stack.marks };
+    const rackPlace = { worker: rack.worker, frontEnd: rack.frontEnd, path: rack.path };
+    const record = { ...spec, ...rackPlace, ...exposed, bay, lowers, marks: stack.marks };
     const device = new Device(this.#options, worker, record, async () => {}, stack);
-    await device.attach(id, label);
+    await device.attach(id, { label });
     undo.move();
     return device;
   }

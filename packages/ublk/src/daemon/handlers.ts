@@ -22,20 +22,6 @@ interface Parts {
   shutdown(): Promise<void>;
 }
 
-/** A deferral ends with the client that asked for it, or a guest's flushes could be ignored for ever. */
-function flushDeferrer(): (device: Device, on: boolean, gone: AbortSignal) => Promise<void> {
-  const deferrals = new WeakMap<Device, AbortController>();
-  return function defer(device, on, gone): Promise<void> {
-    deferrals.get(device)?.abort();
-    if (on) {
-      const deferral = new AbortController();
-      deferrals.set(device, deferral);
-      gone.addEventListener("abort", () => defer(device, false, gone).catch(() => {}), { signal: deferral.signal });
-    }
-    return device.worker.device(device.record.serial, "deferFlushes", on);
-  };
-}
-
 /** What each method of the control protocol does. */
 export function createHandlers({
   fleet,
@@ -47,7 +33,6 @@ export function createHandlers({
   exit,
   shutdown,
 }: Parts): Handlers {
-  const deferFlushes = flushDeferrer();
   const { cacheBytes, workers } = settings;
   const preloaded = new WeakSet<Device>();
   const warm = async ({ attachment, ...request }: WarmRequest, gone: AbortSignal): Promise<void> => {
@@ -68,7 +53,7 @@ export function createHandlers({
     snapshot: ({ id, path, operation }) => fleet.device(id).snapshot(id, path, operation),
     grow: ({ id, size }) => fleet.device(id).grow(id, size),
     replaceLowers: ({ id, ...replacement }) => fleet.device(id).replaceLowers(id, replacement),
-    deferFlushes: ({ id, on }, gone) => deferFlushes(fleet.device(id), on, gone),
+    deferFlushes: ({ id, on }, gone) => fleet.device(id).deferFlushes(on, gone),
     flush({ id }) {
       const { worker, record } = fleet.device(id);
       return worker.device(record.serial, "flush");

@@ -30,7 +30,7 @@ export interface DeviceRecord {
   readonly size: number;
   readonly lowers: readonly LayerLocation[];
   /** The `markOf` each lower, where it is known. */
-  readonly marks?: readonly (string | null)[];
+  readonly marks: readonly (string | null)[];
   readonly upper?: string;
   readonly patient?: boolean;
   readonly waitsForSpace?: boolean;

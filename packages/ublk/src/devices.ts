@@ -91,9 +91,7 @@ export interface WarmRequest {
   readonly attachment?: string;
 }
 
-/** Counted since the daemon started. Attachments that share a device share its counts. */
-export interface DeviceStatistics {
-  readonly id: string;
+export interface DeviceCounts {
   readonly reads: number;
   readonly readBytes: number;
   readonly writes: number;
@@ -101,27 +99,30 @@ export interface DeviceStatistics {
   readonly discards: number;
   readonly flushes: number;
   readonly errors: number;
+}
+
+/** Counted since the daemon started. Attachments that share a device share its counts. */
+export interface DeviceStatistics extends DeviceCounts {
+  readonly id: string;
   /** Why the stack last failed a request. It names the layer and the place. */
   readonly lastError?: string;
 }
 
-export type DeviceCounts = Omit<DeviceStatistics, "id" | "lastError">;
-
-/** The optional fields are missing from the daemon of an earlier release. */
 export interface Statistics {
-  readonly startedAt?: number;
+  /** In milliseconds since the epoch. */
+  readonly startedAt: number;
   readonly pid: number;
   readonly residentBytes: number;
   readonly workers: number;
   readonly openLayers: number;
   /** The front ends that this host can serve. */
   readonly frontEnds: readonly FrontEnd[];
-  readonly cache: { readonly usedBytes: number; readonly limitBytes: number; readonly counts?: CacheCounts };
+  readonly cache: { readonly usedBytes: number; readonly limitBytes: number; readonly counts: CacheCounts };
   /** Only in a cluster. */
   readonly peers?: PeerStatistics;
   readonly devices: readonly DeviceStatistics[];
   /** Of every device since the daemon started, detached ones too. What a rack serves counts as its drives'. */
-  readonly totals?: Readonly<Record<Exclude<DeviceKind, "rack">, DeviceCounts>>;
+  readonly totals: Readonly<Record<Exclude<DeviceKind, "rack">, DeviceCounts>>;
 }
 
 export interface DaemonOptions {

@@ -5,6 +5,7 @@ export type {
   Bay,
   ByteRange,
   DaemonOptions,
+  DeviceCounts,
   DeviceKind,
   DeviceStatistics,
   FrontEnd,
@@ -14,7 +15,7 @@ export type {
   Trace,
   WarmRequest,
 } from "./devices.ts";
-export { DeviceError } from "./errors.ts";
+export { DeviceError, type DeviceErrorCode } from "./errors.ts";
 export { BAY_BYTES, BAYS } from "./limits.ts";
 export { type ServedDevice, type ServeOptions, serveDevice } from "./serve.ts";
 export type { BlockTarget } from "./target.ts";

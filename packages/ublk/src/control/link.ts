@@ -5,7 +5,7 @@ import type { DaemonOptions } from "../devices.ts";
 import { codeOf, DeviceError } from "../errors.ts";
 import { prepareDirectory, reachDaemon } from "./launch.ts";
 import { LOG_NAME, type Method, type Params, PROTOCOL_VERSION, type Result } from "./protocol.ts";
-import { isOlderRelease, RELEASE } from "./release.ts";
+import { isOlderRelease } from "./release.ts";
 import { Disconnected, Session } from "./session.ts";
 
 /** A call under which the daemon dies this often is taken for the cause. */
@@ -30,7 +30,7 @@ export class Link {
     const link = new Link(options.directory);
     await using undo = new AsyncDisposableStack();
     undo.defer(() => link.close());
-    const { version, release = RELEASE, cacheBytes, workers } = await link.call("hello", {});
+    const { version, release, cacheBytes, workers } = await link.call("hello", {});
     if (version > PROTOCOL_VERSION) {
       const problem = `The block daemon of ${options.directory} speaks protocol ${version}, and this client ${PROTOCOL_VERSION}.`;
       throw new DeviceError("DEVICE_VERSION", `${problem} Use the release that started the daemon.`);

@@ -1,8 +1,9 @@
 import type { DeviceCounts, DeviceKind } from "../devices.ts";
+import { noCounts } from "../serving/checked-target.ts";
 
 export type Totals = Record<Exclude<DeviceKind, "rack">, DeviceCounts>;
 
-const NONE: DeviceCounts = { reads: 0, readBytes: 0, writes: 0, writtenBytes: 0, discards: 0, flushes: 0, errors: 0 };
+const NONE: DeviceCounts = noCounts();
 const NAMES = Object.keys(NONE) as (keyof DeviceCounts)[];
 
 export const noTotals = (): Totals => ({ disk: NONE, memory: NONE, drive: NONE });

@@ -1,19 +1,20 @@
 import { constants } from "node:os";
+import type { DeviceCounts } from "../devices.ts";
 import { isFullDisk } from "../errors.ts";
 import { REQUEST_BYTES_MAX, SECTOR_BYTES } from "../limits.ts";
 import type { BlockTarget } from "../target.ts";
 
 const { EINVAL, EIO, ENOSPC, EROFS } = constants.errno;
 
-export interface Counters {
-  reads: number;
-  readBytes: number;
-  writes: number;
-  writtenBytes: number;
-  discards: number;
-  flushes: number;
-  errors: number;
-}
+export const noCounts = (): Record<keyof DeviceCounts, number> => ({
+  reads: 0,
+  readBytes: 0,
+  writes: 0,
+  writtenBytes: 0,
+  discards: 0,
+  flushes: 0,
+  errors: 0,
+});
 
 /** Zero, or a positive errno. */
 export type Status = number;
@@ -34,15 +35,7 @@ const roundUp = (position: number): number => roundDown(position + SECTOR_BYTES 
  * users, unlike a block device's, need not keep to sectors.
  */
 export class CheckedTarget {
-  readonly counters: Counters = {
-    reads: 0,
-    readBytes: 0,
-    writes: 0,
-    writtenBytes: 0,
-    discards: 0,
-    flushes: 0,
-    errors: 0,
-  };
+  readonly counters = noCounts();
   readonly readOnly: boolean;
   readonly #target: BlockTarget;
   readonly #onError: (error: unknown) => void;

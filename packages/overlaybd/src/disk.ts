@@ -1,5 +1,4 @@
 import { resolve } from "node:path";
-import { setImmediate } from "node:timers/promises";
 import { closed, invalidArgument, OverlaybdError } from "./errors.ts";
 import { planCoalescing } from "./extents/coalesce.ts";
 import { type Extents, WORDS } from "./extents/extents.ts";
@@ -14,10 +13,11 @@ import {
   LAYER_ENTRIES_MAX,
   LAYERS_MAX,
   SECTOR,
+  tooManyLayers,
 } from "./limits.ts";
 import { Lowers } from "./lowers.ts";
-import { type LayerInput, type Stack, tooManyLayers } from "./stack.ts";
-import { Serial } from "./tasks.ts";
+import type { LayerInput, Stack } from "./stack.ts";
+import { nextTurn, Serial } from "./tasks.ts";
 import { TraceRecorder } from "./trace.ts";
 import type { Generation } from "./upper/generation.ts";
 import { MapView } from "./upper/map-view.ts";
@@ -211,7 +211,7 @@ export class Disk implements AsyncDisposable {
       });
       await readMisses(misses, buffer, signal);
       for (const { start, content } of batch) upper.writable.relocate(start, content);
-      await setImmediate(undefined, { signal });
+      await nextTurn(signal);
     }
   }
 

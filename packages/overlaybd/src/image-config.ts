@@ -4,8 +4,7 @@ import type { ByteSource } from "./byte-source.ts";
 import { invalidArgument, OverlaybdError } from "./errors.ts";
 import { openFile } from "./io/local-file.ts";
 import { readBytes } from "./io/sources.ts";
-import { LAYERS_MAX } from "./limits.ts";
-import { tooManyLayers } from "./stack.ts";
+import { LAYERS_MAX, tooManyLayers } from "./limits.ts";
 import { turboOciRefusal } from "./turbo-oci.ts";
 
 const CONFIG_BYTES_MAX = 1024 * 1024;

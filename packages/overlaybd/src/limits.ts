@@ -15,6 +15,11 @@ export const ENTRY_SECTORS_MAX = 16383;
 /** Sector numbers in a layer's file are kept in 32 bits, like those of the device. */
 export const FILE_SECTORS_MAX = 2 ** 32 - 1;
 
+export function tooManyLayers(count: number): OverlaybdError {
+  const message = `A stack has at most ${LAYERS_MAX} read-only layers, not ${count}. Merge some of them.`;
+  return new OverlaybdError("OVERLAYBD_LIMIT", message);
+}
+
 export function checkDeviceSize(size: number): void {
   if (size > DEVICE_BYTES_MAX) {
     throw new OverlaybdError("OVERLAYBD_LIMIT", `A device holds at most 2 TiB, not ${size} bytes.`);

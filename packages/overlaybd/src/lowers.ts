@@ -5,7 +5,7 @@ import { overlay, overlayAll } from "./extents/overlay.ts";
 import type { Layer } from "./layer.ts";
 import { isWithin } from "./limits.ts";
 import { References } from "./references.ts";
-import { type LayerInput, openLayers, Stack } from "./stack.ts";
+import { type LayerInput, openLayers, Stack, stackedSize } from "./stack.ts";
 import { MapView } from "./upper/map-view.ts";
 import type { View } from "./view.ts";
 
@@ -41,7 +41,7 @@ export class Lowers implements AsyncDisposable {
   }
 
   get size(): number {
-    return this.layers.findLast((layer) => layer.size > 0)?.size ?? 0;
+    return stackedSize(this.layers);
   }
 
   /** The result takes over the disposal of this object. It copies no extents. */
@@ -69,7 +69,7 @@ export class Lowers implements AsyncDisposable {
     if (!isWithin(start, count, this.layers.length) || count === 0) {
       throw invalidArgument(`${count} layers from place ${start} are not a run of the disk's ${this.layers.length}.`);
     }
-    const size = this.layers.slice(start, start + count).findLast((member) => member.size > 0)?.size ?? 0;
+    const size = stackedSize(this.layers.slice(start, start + count));
     if (layer.size !== size)
       throw invalidArgument(`${layer.name} has ${layer.size} bytes, so it is no merge of a run of ${size}.`);
     return await Lowers.open(this.layers.toSpliced(start, count, layer), signal);

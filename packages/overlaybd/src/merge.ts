@@ -1,4 +1,3 @@
-import { setImmediate } from "node:timers/promises";
 import { alignedBuffer } from "@varve/native";
 import { OverlaybdError } from "./errors.ts";
 import { planCoalescing } from "./extents/coalesce.ts";
@@ -13,7 +12,7 @@ import {
 } from "./layer-writer.ts";
 import { DEVICE_BYTES_MAX, SECTOR } from "./limits.ts";
 import { type LayerInput, openLayers, Stack } from "./stack.ts";
-import type { WorkOptions } from "./tasks.ts";
+import { nextTurn, type WorkOptions } from "./tasks.ts";
 import { IndexView, type Miss, readMisses, type View } from "./view.ts";
 
 const BATCH_BYTES = 1024 * 1024;
@@ -77,7 +76,7 @@ async function copyExtents(extents: Extents, view: View, writer: LayerWriter, op
     doneBytes += filled;
     onProgress?.(doneBytes, totalBytes);
     [batch, misses, filled] = [[], [], 0];
-    await setImmediate(undefined, { signal });
+    await nextTurn(signal);
   };
   for (const extent of joinedExtents(extents, DEVICE_BYTES_MAX)) {
     if (extent.zeroed) batch.push(extent);

@@ -1,5 +1,5 @@
 import type { ByteSource } from "./byte-source.ts";
-import { invalidArgument, OverlaybdError } from "./errors.ts";
+import { invalidArgument } from "./errors.ts";
 import { buildIndex, findExtent, type IndexArrays } from "./extents/extent-index.ts";
 import {
   type Extent,
@@ -12,7 +12,7 @@ import {
 } from "./extents/extents.ts";
 import { overlayAll } from "./extents/overlay.ts";
 import { Layer, type LayerSource, type SharedLayer } from "./layer.ts";
-import { checkWithin, isWithin, LAYERS_MAX, SECTOR } from "./limits.ts";
+import { checkWithin, isWithin, LAYERS_MAX, SECTOR, tooManyLayers } from "./limits.ts";
 import { References } from "./references.ts";
 import { forEachConcurrently } from "./tasks.ts";
 import type { TraceRecord } from "./trace.ts";
@@ -37,9 +37,9 @@ export interface OpenStackOptions {
   readonly shared?: SharedStack;
 }
 
-export function tooManyLayers(count: number): OverlaybdError {
-  const message = `A stack has at most ${LAYERS_MAX} read-only layers, not ${count}. Merge some of them.`;
-  return new OverlaybdError("OVERLAYBD_LIMIT", message);
+/** That of the highest layer that has one. */
+export function stackedSize(layers: readonly Layer[]): number {
+  return layers.findLast((layer) => layer.size > 0)?.size ?? 0;
 }
 
 /** Opens or holds each input, and leaves it to `owner`. On failure, the sources that were not reached go there too. */
@@ -89,7 +89,7 @@ export class Stack implements ByteSource {
   /** @internal `holds` keeps the layers open. */
   constructor(layers: readonly Layer[], index: IndexArrays, holds: AsyncDisposable) {
     this.name = layers.length === 0 ? "the empty stack" : `the stack of ${layers[layers.length - 1].name}`;
-    this.size = layers.findLast((layer) => layer.size > 0)?.size ?? 0;
+    this.size = stackedSize(layers);
     this.layers = layers;
     this.index = index;
     this.view = new IndexView(

@@ -1,3 +1,11 @@
+import { setImmediate } from "node:timers/promises";
+
+/** Gives the event loop a turn. Node's own `signal` option would wrap an abort's reason in another error. */
+export async function nextTurn(signal: AbortSignal | undefined): Promise<void> {
+  await setImmediate();
+  signal?.throwIfAborted();
+}
+
 /** Runs tasks one at a time, in the order given. */
 export class Serial {
   #tail: Promise<unknown> = Promise.resolve();

@@ -1,13 +1,11 @@
 import { createHash } from "node:crypto";
-import { setImmediate } from "node:timers/promises";
 import { alignedBuffer } from "@varve/native";
 import { unwrapped } from "./blob.ts";
 import type { ByteSource } from "./byte-source.ts";
 import { corrupt } from "./errors.ts";
-import { HEADER_BYTES } from "./lsmt/header.ts";
-import { readHeader } from "./lsmt/log.ts";
+import { HEADER_BYTES, readHeader } from "./lsmt/header.ts";
 import { type LayerInput, openLayers } from "./stack.ts";
-import type { WorkOptions } from "./tasks.ts";
+import { nextTurn, type WorkOptions } from "./tasks.ts";
 import { ZFILE_HEADER_BYTES } from "./zfile/header.ts";
 import { readZFileTrailer } from "./zfile/source.ts";
 
@@ -53,7 +51,7 @@ export async function verifyLayer(input: LayerInput, { signal, onProgress }: Wor
       use?.(buffer.subarray(0, length));
       doneBytes += length;
       onProgress?.(doneBytes, totalBytes);
-      await setImmediate(undefined, { signal });
+      await nextTurn(signal);
     }
   };
   if (encodings.zfile) await scan(stream);

@@ -99,14 +99,12 @@ test("a layer of too many ranges is refused", async () => {
   await expect(fill()).rejects.toMatchObject(failure("LIMIT", /second layer/));
 });
 
-test("an aborted merge leaves the old file, and nothing else", async () => {
+test("an aborted merge gives the reason, and leaves the old file and nothing else", async () => {
   const path = scratch();
   writeFileSync(path("out"), "old");
-  const controller = new AbortController();
-  const options = { signal: controller.signal, onProgress: () => controller.abort() };
-  await expect(mergeLayers([vector("split-data.zfile")], path("out"), options)).rejects.toMatchObject({
-    name: "AbortError",
-  });
+  const [controller, reason] = [new AbortController(), new Error("enough")];
+  const options = { signal: controller.signal, onProgress: () => controller.abort(reason) };
+  await expect(mergeLayers([vector("split-data.zfile")], path("out"), options)).rejects.toBe(reason);
   expect([readdirSync(path()), readFileSync(path("out"), "utf8")]).toEqual([["out"], "old"]);
 });
 

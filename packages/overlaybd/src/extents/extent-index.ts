@@ -1,5 +1,5 @@
-import { setImmediate } from "node:timers/promises";
 import { sharedTable } from "@varve/native";
+import { nextTurn } from "../tasks.ts";
 import { EXTENTS_PER_TURN, type Extents, LENGTH_MASK, WORDS } from "./extents.ts";
 
 /** Few enough buckets to stay in the processor's cache while data streams through it. */
@@ -34,7 +34,7 @@ export async function buildIndex(source: Extents, signal?: AbortSignal): Promise
     shift,
   };
   for (let first = 0; first < count; first += EXTENTS_PER_TURN) {
-    if (first > 0) await setImmediate(undefined, { signal });
+    if (first > 0) await nextTurn(signal);
     const end = Math.min(first + EXTENTS_PER_TURN, count);
     index.extents.set(source.subarray(first * WORDS, end * WORDS), first * WORDS);
     fillBuckets(index, first, end);

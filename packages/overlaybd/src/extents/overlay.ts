@@ -1,4 +1,4 @@
-import { setImmediate } from "node:timers/promises";
+import { nextTurn } from "../tasks.ts";
 import { EXTENTS_PER_TURN, ExtentBuilder, type Extents, LAYER_SHIFT, LENGTH_MASK, WORDS } from "./extents.ts";
 
 class Overlay {
@@ -54,7 +54,7 @@ export async function overlay(
   signal?: AbortSignal,
 ): Promise<Extents> {
   const work = new Overlay(lower, upper, upperLayer);
-  while (work.advance()) await setImmediate(undefined, { signal });
+  while (work.advance()) await nextTurn(signal);
   return work.output.finish();
 }
 
@@ -64,6 +64,6 @@ export async function overlayAll(layers: readonly Extents[], signal?: AbortSigna
   const half = layers.length >>> 1;
   const lower = await overlayAll(layers.slice(0, half), signal);
   const upper = await overlayAll(layers.slice(half), signal);
-  await setImmediate(undefined, { signal });
+  await nextTurn(signal);
   return overlay(lower, upper, half, signal);
 }

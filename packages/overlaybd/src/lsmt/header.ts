@@ -1,4 +1,6 @@
+import type { ByteSource } from "../byte-source.ts";
 import { corrupt, invalidArgument, OverlaybdError } from "../errors.ts";
+import { readBytes } from "../io/sources.ts";
 import { DEVICE_BYTES_MAX, SECTOR } from "../limits.ts";
 
 export const HEADER_BYTES = 4096;
@@ -59,6 +61,13 @@ export function decodeHeader(block: Buffer, name: string, position: number): Hea
     parentUuid: readUuid(block, PARENT_FIELD),
     userTag: block.toString("utf8", TAG_FIELD, TAG_FIELD + TAG_BYTES).split("\0", 1)[0] || undefined,
   };
+}
+
+export async function readHeader(source: ByteSource, signal?: AbortSignal): Promise<Header> {
+  if (source.size < HEADER_BYTES) throw corrupt(source.name, source.size, "it ends within its LSMT header");
+  const header = decodeHeader(await readBytes(source, 0, HEADER_BYTES, signal), source.name, 0);
+  if (!(header.flags & Flag.header)) throw corrupt(source.name, 28, "it starts with an LSMT trailer");
+  return header;
 }
 
 export function checkIdentity({ uuid, parentUuid, userTag = "" }: Identity): void {

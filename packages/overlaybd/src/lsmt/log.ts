@@ -1,8 +1,8 @@
-import { setImmediate } from "node:timers/promises";
 import type { ByteSource } from "../byte-source.ts";
 import { corrupt } from "../errors.ts";
 import { readBytes } from "../io/sources.ts";
 import { DEVICE_BYTES_MAX, FILE_SECTORS_MAX, LOG_ENTRIES_MAX, SECTOR } from "../limits.ts";
+import { nextTurn } from "../tasks.ts";
 import {
   ENTRY_BYTES,
   ENTRY_WORDS,
@@ -13,19 +13,12 @@ import {
   isPadding,
   isZeroedEntry,
 } from "./entries.ts";
-import { decodeHeader, FIRST_DATA_SECTOR, Flag, HEADER_BYTES, type Header } from "./header.ts";
+import { FIRST_DATA_SECTOR, Flag, HEADER_BYTES, type Header, readHeader } from "./header.ts";
 
 const ENTRIES_PER_READ = 8 * 1024;
 
 /** A zeroed entry comes with slot 0. `position` is the entry's own, in the log. */
 export type LogVisitor = (start: number, sectors: number, slot: number, position: number) => void;
-
-export async function readHeader(source: ByteSource, signal?: AbortSignal): Promise<Header> {
-  if (source.size < HEADER_BYTES) throw corrupt(source.name, source.size, "it ends within its LSMT header");
-  const header = decodeHeader(await readBytes(source, 0, HEADER_BYTES, signal), source.name, 0);
-  if (!(header.flags & Flag.header)) throw corrupt(source.name, 28, "it starts with an LSMT trailer");
-  return header;
-}
 
 export async function readLogHeader(log: ByteSource, signal?: AbortSignal): Promise<Header> {
   const header = await readHeader(log, signal);
@@ -40,7 +33,7 @@ export async function replayLog(log: ByteSource, from: number, visit: LogVisitor
   const entries = Math.floor((log.size - from) / ENTRY_BYTES);
   if (entries > LOG_ENTRIES_MAX) throw corrupt(log.name, from, `a log has at most ${LOG_ENTRIES_MAX} entries`);
   for (let first = 0; first < entries; first += ENTRIES_PER_READ) {
-    if (first > 0) await setImmediate(undefined, { signal });
+    if (first > 0) await nextTurn(signal);
     const base = from + first * ENTRY_BYTES;
     const words = entryWords(
       await readBytes(log, base, Math.min(ENTRIES_PER_READ, entries - first) * ENTRY_BYTES, signal),

@@ -1,9 +1,9 @@
-import { setImmediate } from "node:timers/promises";
 import type { ByteSource } from "../byte-source.ts";
 import { corrupt, OverlaybdError } from "../errors.ts";
 import { ExtentBuilder, type Extents, ZEROED } from "../extents/extents.ts";
 import { readBytes } from "../io/sources.ts";
 import { DEVICE_BYTES_MAX, FILE_SECTORS_MAX, LAYER_ENTRIES_MAX, SECTOR } from "../limits.ts";
+import { nextTurn } from "../tasks.ts";
 import { turboOciRefusal } from "../turbo-oci.ts";
 import {
   ENTRY_BYTES,
@@ -88,7 +88,7 @@ class IndexDecoder {
 export async function readSealedIndex(stream: ByteSource, trailer: Header, signal?: AbortSignal): Promise<Extents> {
   const decoder = new IndexDecoder(stream.name, trailer);
   for (let first = 0; first < trailer.entries; first += ENTRIES_PER_READ) {
-    if (first > 0) await setImmediate(undefined, { signal });
+    if (first > 0) await nextTurn(signal);
     const length = Math.min(ENTRIES_PER_READ, trailer.entries - first) * ENTRY_BYTES;
     decoder.decode(
       entryWords(await readBytes(stream, trailer.indexPosition + first * ENTRY_BYTES, length, signal)),

@@ -94,7 +94,7 @@ export class Attempts {
       const message = `${this.#name}: ${reason}. Gave up, because the deadline is ${this.#deadlineMs / 1000} s.`;
       throw new RemoteError("REMOTE_UNAVAILABLE", message, { cause });
     }
-    await sleep(delayMs, undefined, { signal: this.#signal });
+    await sleep(delayMs, undefined, { signal: this.#signal }).catch(() => this.#signal?.throwIfAborted());
   }
 }
 

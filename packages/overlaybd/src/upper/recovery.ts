@@ -1,5 +1,4 @@
 import { dirname, join, resolve } from "node:path";
-import { setImmediate } from "node:timers/promises";
 import { alignedBuffer } from "@varve/native";
 import { OverlaybdError } from "../errors.ts";
 import { LENGTH_MASK, WORDS, ZEROED } from "../extents/extents.ts";
@@ -7,7 +6,8 @@ import type { FileSystem } from "../io/file-system.ts";
 import { localFileSystem } from "../io/local-file-system.ts";
 import type { Layer } from "../layer.ts";
 import { SECTOR } from "../limits.ts";
-import { readHeader } from "../lsmt/log.ts";
+import { readHeader } from "../lsmt/header.ts";
+import { nextTurn } from "../tasks.ts";
 import type { Generation } from "./generation.ts";
 import { openGeneration, type Place } from "./generation-files.ts";
 import { Journal } from "./journal.ts";
@@ -52,7 +52,7 @@ export async function absorb(target: Generation, older: Generation, signal?: Abo
       }
       if (sectorsThisTurn < COPY_SECTORS) continue;
       sectorsThisTurn = 0;
-      await setImmediate(undefined, { signal });
+      await nextTurn(signal);
     }
   }
 }

@@ -70,6 +70,17 @@ test("names the fault, and not the last attempt that the deadline cut off", asyn
   await expect(contents(source)).rejects.toThrow(/HTTP 503/);
 });
 
+test("an abort between attempts keeps its reason", async () => {
+  const server = await BlobServer.start();
+  const [controller, reason] = [new AbortController(), new Error("enough")];
+  server.handler = ({ response }) => {
+    response.writeHead(429, { "retry-after": "30" }).end();
+    setTimeout(() => controller.abort(reason), 200);
+  };
+  await using source = uncachedSource(server.add("blob", BYTES));
+  await expect(source.read(0, 1, Buffer.alloc(1), 0, controller.signal)).rejects.toBe(reason);
+});
+
 test("goes on from where a download was cut", async () => {
   const server = await BlobServer.start();
   server.handler = ({ serve }) => serve(400 * KIB);

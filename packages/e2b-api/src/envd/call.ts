@@ -50,22 +50,32 @@ export async function* streamOf<Item, Message>(
   const asked = Number(request.headers["keepalive-ping-interval"]);
   const silenceMs = 1000 * (asked >= 1 ? Math.min(asked, KEEPALIVE_SECONDS.max) : KEEPALIVE_SECONDS.default);
   const dispose = (): void => source[Symbol.dispose]();
-  let onSilence = (): void => {};
-  using timer = setInterval(() => onSilence(), silenceMs);
+  let wake = (): void => {};
+  using timer = setInterval(() => wake(), silenceMs);
   signal.addEventListener("abort", dispose);
   try {
     signal.throwIfAborted();
     yield messages.first;
     const iterator = source[Symbol.asyncIterator]();
-    for (let next = iterator.next(); ; ) {
-      const result = await new Promise<IteratorResult<Item> | undefined>((resolve, reject) => {
-        onSilence = () => resolve(undefined);
-        next.then(resolve, reject);
-      });
-      if (result?.done) return signal.throwIfAborted();
+    for (;;) {
+      // One reaction for each item, and none for a keepalive: a promise keeps them all, and a silence may last for days.
+      let hasCome = false;
+      const onCome = (): void => {
+        hasCome = true;
+        wake();
+      };
+      const next = iterator.next();
+      next.then(onCome, onCome);
+      while (!hasCome) {
+        await new Promise<void>((resolve) => {
+          wake = resolve;
+        });
+        if (!hasCome) yield messages.keepalive;
+      }
+      const { done, value } = await next;
+      if (done) return signal.throwIfAborted();
       timer.refresh();
-      yield result ? await messages.of(result.value) : messages.keepalive;
-      if (result) next = iterator.next();
+      yield await messages.of(value);
     }
   } finally {
     signal.removeEventListener("abort", dispose);

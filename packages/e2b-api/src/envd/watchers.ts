@@ -12,12 +12,14 @@ import type { SandboxDirectory } from "./sandboxes.ts";
 
 const WATCHERS_MAX = 128;
 const QUEUED_EVENTS_MAX = 16384;
-const QUEUED_NAME_BYTES_MAX = 2 << 20;
+/** For names, paths, link targets and metadata, all of which the guest chooses. */
+const QUEUED_CHARACTERS_MAX = 4 << 20;
+const PAIR_COST = 64;
 const SWEEP_MS = 60_000;
 /** After this long, a paused sandbox's watchers are forgotten. */
 const PAUSED_WATCHER_MS = 24 * 3600_000;
 
-export type FilesystemEvent = MessageInitShape<typeof FilesystemEventSchema>;
+type FilesystemEvent = MessageInitShape<typeof FilesystemEventSchema>;
 
 const TYPES = {
   create: EventType.CREATE,
@@ -26,6 +28,13 @@ const TYPES = {
   rename: EventType.RENAME,
   chmod: EventType.CHMOD,
 };
+
+/** Each key of metadata counts for what it takes to hold, however short it is. */
+function charactersOf({ name = "", entry }: FilesystemEvent): number {
+  const { path = "", symlinkTarget = "", owner = "", group = "", metadata = {} } = entry ?? {};
+  const own = name.length + path.length + symlinkTarget.length + owner.length + group.length;
+  return Object.entries(metadata).reduce((sum, [key, value]) => sum + key.length + value.length + PAIR_COST, own);
+}
 
 export class WatchedDirectory {
   readonly #request: WatchRequest;
@@ -62,7 +71,7 @@ class PolledWatcher implements Disposable {
   readonly #directory: WatchedDirectory;
   #armed: { guest: Guest; watch: Promise<Watch> } | undefined;
   #events: FilesystemEvent[] = [];
-  #nameBytes = 0;
+  #characters = 0;
   #failure: unknown;
 
   constructor(directory: WatchedDirectory) {
@@ -82,7 +91,7 @@ class PolledWatcher implements Disposable {
 
   drain(): FilesystemEvent[] {
     if (this.#failure && this.#events.length === 0) throw this.#failure;
-    this.#nameBytes = 0;
+    this.#characters = 0;
     return this.#events.splice(0);
   }
 
@@ -97,9 +106,12 @@ class PolledWatcher implements Disposable {
     for await (const change of await watch) {
       const event = await this.#directory.eventOf(guest, change);
       const last = this.#events.at(-1);
-      if (last && last.name === event.name && last.type === event.type) this.#events.pop();
-      else this.#nameBytes += change.name.length;
-      if (this.#events.push(event) > QUEUED_EVENTS_MAX || this.#nameBytes > QUEUED_NAME_BYTES_MAX) {
+      if (last && last.name === event.name && last.type === event.type) {
+        this.#events.pop();
+        this.#characters -= charactersOf(last);
+      }
+      this.#characters += charactersOf(event);
+      if (this.#events.push(event) > QUEUED_EVENTS_MAX || this.#characters > QUEUED_CHARACTERS_MAX) {
         throw new ConnectError(
           "The watcher had more events than it can hold. Poll a new one more often.",
           Code.OutOfRange,

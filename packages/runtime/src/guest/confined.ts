@@ -4,7 +4,6 @@ import type { Owner } from "./directories.ts";
 import { GuestError } from "./errors.ts";
 import { ERRNO, longs, O, SYS } from "./linux.ts";
 
-const CALL = { fchmod: 91, mkdirat: 258, openat2: 437 } as const;
 export const O_PATH = 0o10000000;
 export const RESOLVE = { NO_XDEV: 1, NO_MAGICLINKS: 2, NO_SYMLINKS: 4, BENEATH: 8, IN_ROOT: 16 } as const;
 export const DEPTH_MAX = 128;
@@ -29,13 +28,13 @@ export function openBelow(
   { mode = 0, resolve = RESOLVE.IN_ROOT | RESOLVE.NO_MAGICLINKS, after, ...options }: OpenOptions = {},
 ): Call {
   const how = longs(flags | O.CLOEXEC, mode, resolve | RESOLVE.NO_XDEV);
-  return batch.call(CALL.openat2, [root, path, how, how.length, after ?? 0], { opens: "for-batch", ...options });
+  return batch.call(SYS.openat2, [root, path, how, how.length, after ?? 0], { opens: "for-batch", ...options });
 }
 
 export function setPermissions(batch: Batch, fd: Argument, { uid, gid, mode }: Permissions, subject: string): void {
   // In this order, because a new owner clears the set-ID bits.
   batch.call(SYS.fchown, [fd, uid, gid], { subject });
-  batch.call(CALL.fchmod, [fd, mode], { subject });
+  batch.call(SYS.fchmod, [fd, mode], { subject });
 }
 
 /** Gives the call that makes `name` in `parent`. A directory that was there keeps its permissions. */
@@ -47,7 +46,7 @@ export function makeDirectoryIn(
   options: CallOptions & { readonly subject: string },
 ): Call {
   const { subject } = options;
-  const made = batch.call(CALL.mkdirat, [parent, name, 0o700], options);
+  const made = batch.call(SYS.mkdirat, [parent, name, 0o700], options);
   const resolve = RESOLVE.BENEATH | RESOLVE.NO_SYMLINKS;
   setPermissions(
     batch,

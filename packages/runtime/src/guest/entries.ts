@@ -1,10 +1,9 @@
 // What a listing says about each path.
 import { posix } from "node:path";
-import { codeOf } from "../errors.ts";
 import { buffer, structure, terminated } from "./batch.ts";
 import type { Channel } from "./channel.ts";
 import { ENTRIES_MAX, joinName, readDirectory, tooManyEntries } from "./directories.ts";
-import { systemError } from "./errors.ts";
+import { isSystemError, systemError } from "./errors.ts";
 import { ERRNO, type FileStatus, PATH_MAX, parseStat, STAT_BYTES, SYS } from "./linux.ts";
 import { AGENT } from "./protocol.ts";
 
@@ -73,7 +72,7 @@ export class Describer {
         entries.push(entry);
         if (entry.kind !== "directory" || levels <= 1) continue;
         await visit(paths[index], levels - 1).catch((error) => {
-          if (!codeOf(error)?.startsWith("E")) throw error;
+          if (!isSystemError(error)) throw error;
         });
       }
     };

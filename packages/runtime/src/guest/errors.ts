@@ -34,6 +34,9 @@ export function systemError(errno: number, subject: string): GuestError {
   );
 }
 
+/** Whether the guest's kernel refused a call, which leaves the connection sound. */
+export const isSystemError = (error: unknown): boolean => error instanceof GuestError && error.code in ERRNO;
+
 export function protocolError(what: string): GuestError {
   return new GuestError("GUEST_PROTOCOL", `The sandbox's agent sent ${what}, so its connection was closed.`);
 }

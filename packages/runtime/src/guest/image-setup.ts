@@ -6,11 +6,10 @@ import type { Channel } from "./channel.ts";
 import { type ProcessDefaults, resolvePath, SAVED_PATH_VARIABLE } from "./defaults.ts";
 import { closeDescriptor, makeDirectories, type Owner, ROOT_OWNER } from "./directories.ts";
 import { Describer } from "./entries.ts";
-import { AT, O, O_SAFE, SYS } from "./linux.ts";
+import { AT, O, O_SAFE, OPEN_TREE_CLONE, SYS } from "./linux.ts";
 import { whereItCanBeDone } from "./optional.ts";
 
 const TEXT_BYTES_MAX = 1 << 20;
-const OPEN_TREE_CLONE = 1;
 const RUN_DEPTH_MAX = 8;
 const PROFILE_SCRIPT = "/etc/profile.d/00-varve-path.sh";
 const RESTORE_PATH = `[ -z "\${${SAVED_PATH_VARIABLE}-}" ] || export PATH="$${SAVED_PATH_VARIABLE}"\n`;

@@ -27,6 +27,7 @@ export const SYS = {
   symlink: 88,
   readlink: 89,
   chmod: 90,
+  fchmod: 91,
   fchown: 93,
   lchown: 94,
   setuid: 105,
@@ -35,6 +36,8 @@ export const SYS = {
   setgroups: 116,
   statfs: 137,
   sync: 162,
+  mount: 165,
+  umount2: 166,
   sethostname: 170,
   setxattr: 188,
   getxattr: 191,
@@ -46,6 +49,7 @@ export const SYS = {
   inotify_add_watch: 254,
   inotify_rm_watch: 255,
   openat: 257,
+  mkdirat: 258,
   fchownat: 260,
   unlinkat: 263,
   linkat: 265,
@@ -54,8 +58,16 @@ export const SYS = {
   fallocate: 285,
   pipe2: 293,
   inotify_init1: 294,
+  syncfs: 306,
+  statx: 332,
   open_tree: 428,
+  move_mount: 429,
+  fsopen: 430,
+  fsconfig: 431,
+  fsmount: 432,
   close_range: 436,
+  openat2: 437,
+  mount_setattr: 442,
 } as const;
 
 export const ERRNO: typeof constants.errno = constants.errno;
@@ -78,6 +90,9 @@ export const O = {
 export const O_SAFE = O.CLOEXEC | O.NONBLOCK | O.NOCTTY;
 
 export const AT = { FDCWD: -100, SYMLINK_NOFOLLOW: 0x100, REMOVEDIR: 0x200, EMPTY_PATH: 0x1000 } as const;
+export const OPEN_TREE_CLONE = 1;
+/** For a descriptor on a mounted ext4. */
+export const FS_IOCTL = { FREEZE: 0xc0045877, THAW: 0xc0045878, RESIZE: 0x40086610, SHUTDOWN: 0x8004587d } as const;
 export const PATH_MAX = 4096;
 export const STAT_BYTES = 144;
 export const STATFS_BYTES = 120;

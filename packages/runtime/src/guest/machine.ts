@@ -2,19 +2,13 @@
 import { randomBytes } from "node:crypto";
 import { type Argument, Batch, structure } from "./batch.ts";
 import type { Channel } from "./channel.ts";
-import { ERRNO, longs, O, STATFS_BYTES, SYS } from "./linux.ts";
+import { ERRNO, FS_IOCTL, longs, O, STATFS_BYTES, SYS } from "./linux.ts";
 import { RANDOM_FD, words } from "./protocol.ts";
 
 const CLOCK_REALTIME = 0;
 const HOSTNAME_BYTES_MAX = 64;
 const SEED_BYTES = 32;
-const IOCTL = {
-  RNDADDENTROPY: 0x40085203,
-  RNDRESEEDCRNG: 0x5207,
-  FIFREEZE: 0xc0045877,
-  FITHAW: 0xc0045878,
-  EXT4_RESIZE_FS: 0x40086610,
-};
+const IOCTL = { RNDADDENTROPY: 0x40085203, RNDRESEEDCRNG: 0x5207 };
 
 export function setClock(batch: Batch): void {
   const nowMs = Date.now();
@@ -43,11 +37,11 @@ function controlRoot(batch: Batch, request: readonly Argument[], tolerate?: numb
 
 export function freezeDisk(batch: Batch): void {
   batch.call(SYS.sync, []);
-  controlRoot(batch, [IOCTL.FIFREEZE], ERRNO.EBUSY);
+  controlRoot(batch, [FS_IOCTL.FREEZE], ERRNO.EBUSY);
 }
 
 export function thawDisk(batch: Batch): void {
-  controlRoot(batch, [IOCTL.FITHAW], ERRNO.EINVAL);
+  controlRoot(batch, [FS_IOCTL.THAW], ERRNO.EINVAL);
 }
 
 export async function growDisk(channel: Channel, bytes: number): Promise<void> {
@@ -55,6 +49,6 @@ export async function growDisk(channel: Channel, bytes: number): Promise<void> {
   const statfs = asking.call(SYS.statfs, ["/", structure(STATFS_BYTES)]);
   const blockBytes = (await channel.run(asking)).output(statfs).readUInt32LE(8) || 1;
   const growing = new Batch();
-  controlRoot(growing, [IOCTL.EXT4_RESIZE_FS, longs(Math.floor(bytes / blockBytes))]);
+  controlRoot(growing, [FS_IOCTL.RESIZE, longs(Math.floor(bytes / blockBytes))]);
   await channel.run(growing);
 }

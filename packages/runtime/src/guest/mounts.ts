@@ -6,7 +6,7 @@ import { Batch, type Call, type CallOptions } from "./batch.ts";
 import type { Channel } from "./channel.ts";
 import { makeDirectoriesBelow, O_PATH, openBelow } from "./confined.ts";
 import { makeDirectories, ROOT_OWNER } from "./directories.ts";
-import { AT, ERRNO, longs, O, SYS } from "./linux.ts";
+import { AT, ERRNO, FS_IOCTL, longs, O, OPEN_TREE_CLONE, SYS } from "./linux.ts";
 import { words } from "./protocol.ts";
 
 const RACK = "/dev/vdb";
@@ -15,28 +15,11 @@ const STAGE = "/run/varve-drives";
 /** A transfer is answered before its file is closed, so a mount may be busy for a moment with nobody using it. */
 const BUSY_TRIES = 10;
 const BUSY_RETRY_MS = 100;
-const CALL = {
-  umount2: 166,
-  syncfs: 306,
-  move_mount: 429,
-  fsopen: 430,
-  fsconfig: 431,
-  fsmount: 432,
-  mount_setattr: 442,
-};
-const IOCTL = {
-  BLKROSET: 0x125d,
-  BLKPG: 0x1269,
-  FIFREEZE: 0xc0045877,
-  FITHAW: 0xc0045878,
-  EXT4_RESIZE_FS: 0x40086610,
-  EXT4_SHUTDOWN: 0x8004587d,
-};
+const IOCTL = { BLKROSET: 0x125d, BLKPG: 0x1269 };
 const BLKPG = { add: 1, delete: 2, partitionBytes: 152 };
 const FSCONFIG = { flag: 0, string: 1, create: 6 };
 const MOUNT_ATTR = { RDONLY: 1, NOATIME: 0x10 };
 const MOVE_MOUNT = { F_EMPTY_PATH: 4, T_SYMLINKS: 0x10 };
-const OPEN_TREE_CLONE = 1;
 const MNT_DETACH = 2;
 const CLOEXEC = 1;
 const BLOCK_BYTES = 4096;
@@ -81,14 +64,14 @@ export async function openBay(channel: Channel, { bay, sizeMiB, readOnly }: Gues
  */
 export function openDrive(batch: Batch, drive: GuestDrive, { opens = "for-batch", tolerate }: CallOptions = {}): Call {
   const subject = `The drive ${drive.name}`;
-  const context = batch.call(CALL.fsopen, ["ext4", CLOEXEC], { opens: "for-batch", subject });
-  batch.call(CALL.fsconfig, [context, FSCONFIG.string, "source", RACK + drive.bay, 0], { subject });
+  const context = batch.call(SYS.fsopen, ["ext4", CLOEXEC], { opens: "for-batch", subject });
+  batch.call(SYS.fsconfig, [context, FSCONFIG.string, "source", RACK + drive.bay, 0], { subject });
   for (const flag of drive.readOnly ? ["ro", ...EXT4_FLAGS] : EXT4_FLAGS) {
-    batch.call(CALL.fsconfig, [context, FSCONFIG.flag, flag, 0, 0], { subject });
+    batch.call(SYS.fsconfig, [context, FSCONFIG.flag, flag, 0, 0], { subject });
   }
-  const created = batch.call(CALL.fsconfig, [context, FSCONFIG.create, 0, 0, 0], { subject, tolerate });
+  const created = batch.call(SYS.fsconfig, [context, FSCONFIG.create, 0, 0, 0], { subject, tolerate });
   const attributes = MOUNT_ATTR.NOATIME | (drive.readOnly ? MOUNT_ATTR.RDONLY : 0);
-  return batch.call(CALL.fsmount, [context, CLOEXEC, attributes, created], { opens, subject });
+  return batch.call(SYS.fsmount, [context, CLOEXEC, attributes, created], { opens, subject });
 }
 
 export async function mountDrive(channel: Channel, drive: GuestDrive, mount: Mount): Promise<void> {
@@ -96,7 +79,7 @@ export async function mountDrive(channel: Channel, drive: GuestDrive, mount: Mou
   const stage = `${STAGE}/${drive.bay}`;
   const batch = new Batch();
   const place = (tree: Call, target: string): Call =>
-    batch.call(CALL.move_mount, [tree, "", AT.FDCWD, target, MOVE_MOUNT.F_EMPTY_PATH | MOVE_MOUNT.T_SYMLINKS], {
+    batch.call(SYS.move_mount, [tree, "", AT.FDCWD, target, MOVE_MOUNT.F_EMPTY_PATH | MOVE_MOUNT.T_SYMLINKS], {
       subject: target,
     });
   let tree = openDrive(batch, drive);
@@ -108,11 +91,11 @@ export async function mountDrive(channel: Channel, drive: GuestDrive, mount: Mou
     place(tree, stage);
     const flags = OPEN_TREE_CLONE | AT.EMPTY_PATH | O.CLOEXEC;
     tree = batch.call(SYS.open_tree, [directory, "", flags], { opens: "for-batch", tolerate: "any", subject });
-    batch.call(CALL.umount2, [stage, MNT_DETACH], { subject: stage });
+    batch.call(SYS.umount2, [stage, MNT_DETACH], { subject: stage });
   }
   if (readOnly) {
     const attributes = longs(MOUNT_ATTR.RDONLY, 0, 0, 0);
-    batch.call(CALL.mount_setattr, [tree, "", AT.EMPTY_PATH, attributes, attributes.length], { subject: path });
+    batch.call(SYS.mount_setattr, [tree, "", AT.EMPTY_PATH, attributes, attributes.length], { subject: path });
   }
   makeDirectories(batch, path, ROOT_OWNER);
   const placed = place(tree, path);
@@ -124,7 +107,7 @@ export async function mountDrive(channel: Channel, drive: GuestDrive, mount: Mou
 export async function unmount(channel: Channel, path: string, { lazy }: { readonly lazy: boolean }): Promise<void> {
   for (let tries = 1; ; tries++) {
     const batch = new Batch();
-    const call = batch.call(CALL.umount2, [path, lazy ? MNT_DETACH : 0], { tolerate: "any", subject: path });
+    const call = batch.call(SYS.umount2, [path, lazy ? MNT_DETACH : 0], { tolerate: "any", subject: path });
     const results = await channel.run(batch);
     if ([ERRNO.EINVAL, ERRNO.ENOENT].includes(results.errno(call))) return;
     if (results.errno(call) !== ERRNO.EBUSY || tries === BUSY_TRIES) return void results.value(call);
@@ -144,11 +127,11 @@ export async function controlDrives(channel: Channel, drives: readonly GuestDriv
     const root = openBelow(batch, openDrive(batch, drive, { tolerate: ERRNO.EBUSY }), ".", O.DIRECTORY, { subject });
     const control = (request: number, argument: Buffer | number, tolerate?: number): Call =>
       batch.call(SYS.ioctl, [root, request, argument], { tolerate, subject });
-    if (action === "sync") batch.call(CALL.syncfs, [root], { subject });
-    if (action === "freeze") control(IOCTL.FIFREEZE, 0, ERRNO.EBUSY);
-    if (action === "thaw") control(IOCTL.FITHAW, 0, ERRNO.EINVAL);
-    if (action === "grow") control(IOCTL.EXT4_RESIZE_FS, longs((drive.sizeMiB * 2 ** 20) / BLOCK_BYTES), ERRNO.EINVAL);
-    if (action === "shut down") control(IOCTL.EXT4_SHUTDOWN, words(SHUTDOWN_WITHOUT_FLUSH));
+    if (action === "sync") batch.call(SYS.syncfs, [root], { subject });
+    if (action === "freeze") control(FS_IOCTL.FREEZE, 0, ERRNO.EBUSY);
+    if (action === "thaw") control(FS_IOCTL.THAW, 0, ERRNO.EINVAL);
+    if (action === "grow") control(FS_IOCTL.RESIZE, longs((drive.sizeMiB * 2 ** 20) / BLOCK_BYTES), ERRNO.EINVAL);
+    if (action === "shut down") control(FS_IOCTL.SHUTDOWN, words(SHUTDOWN_WITHOUT_FLUSH));
   }
   // Every worker of the agent may be waiting for a frozen file system.
   await channel.run(batch, { inOrder: action === "thaw" });

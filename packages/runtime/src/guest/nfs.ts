@@ -7,7 +7,6 @@ import { makeDirectories, ROOT_OWNER } from "./directories.ts";
 import { AT, O, SYS } from "./linux.ts";
 import { unmount } from "./mounts.ts";
 
-const CALL = { mount: 165, syncfs: 306, statx: 332 } as const;
 const MS = { RDONLY: 1, NOSUID: 2, NODEV: 4 };
 const STATX = { bytes: 256, dontSync: 0x4000, deviceOffset: 136 };
 /** A hard mount waits out any absence of the server. What it caches of attributes and names is a second old at most. */
@@ -19,21 +18,21 @@ export async function mountNfs(channel: Channel, { path, readOnly }: Mount, port
   makeDirectories(batch, path, ROOT_OWNER);
   const options = `${OPTIONS},addr=${GATEWAY_ADDRESS},port=${port},mountport=${port}`;
   const flags = MS.NOSUID | MS.NODEV | (readOnly ? MS.RDONLY : 0);
-  batch.call(CALL.mount, [`${GATEWAY_ADDRESS}:/`, path, "nfs", flags, options], { subject: path });
+  batch.call(SYS.mount, [`${GATEWAY_ADDRESS}:/`, path, "nfs", flags, options], { subject: path });
   await channel.run(batch);
 }
 
 export async function syncNfs(channel: Channel, path: string): Promise<void> {
   const batch = new Batch();
   const root = batch.call(SYS.open, [path, O.DIRECTORY | O.CLOEXEC], { opens: "for-batch", subject: path });
-  batch.call(CALL.syncfs, [root], { subject: path });
+  batch.call(SYS.syncfs, [root], { subject: path });
   await channel.run(batch);
 }
 
 /** Unmounts without the server. What still uses the mount gets I/O errors, where it would otherwise wait for ever. */
 export async function abandonNfs(channel: Channel, path: string): Promise<void> {
   const asking = new Batch();
-  const statx = asking.call(CALL.statx, [AT.FDCWD, path, STATX.dontSync, 0, structure(STATX.bytes)], {
+  const statx = asking.call(SYS.statx, [AT.FDCWD, path, STATX.dontSync, 0, structure(STATX.bytes)], {
     tolerate: "any",
   });
   const results = await channel.run(asking);

@@ -1,7 +1,7 @@
 // For what a guest's image or kernel may lack.
-import { codeOf } from "../errors.ts";
 import { Batch, buffer } from "./batch.ts";
 import type { Channel } from "./channel.ts";
+import { isSystemError } from "./errors.ts";
 import { O_SAFE, SYS } from "./linux.ts";
 
 /** Gives the start of a file, if it can be read. */
@@ -18,6 +18,6 @@ export async function whereItCanBeDone(work: Promise<unknown>): Promise<void> {
   try {
     await work;
   } catch (error) {
-    if (!codeOf(error)?.startsWith("E")) throw error;
+    if (!isSystemError(error)) throw error;
   }
 }

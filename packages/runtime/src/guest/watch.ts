@@ -1,10 +1,9 @@
 // Changes under a directory, from an inotify queue in the guest.
 import { posix } from "node:path";
-import { codeOf } from "../errors.ts";
 import { Batch } from "./batch.ts";
 import type { Channel } from "./channel.ts";
 import { closeDescriptor, readDirectory } from "./directories.ts";
-import { GuestError, protocolError, systemError } from "./errors.ts";
+import { GuestError, isSystemError, protocolError, systemError } from "./errors.ts";
 import { ERRNO, O, SYS } from "./linux.ts";
 import { duplicate } from "./spawn.ts";
 import { GuestStream } from "./stream.ts";
@@ -137,7 +136,7 @@ export class Watch implements AsyncIterable<FileChange>, Disposable {
   async *#descend(directory: string): AsyncGenerator<string> {
     const children = await readDirectory(this.#channel, Buffer.from(posix.join(this.#root, directory))).catch(
       (error) => {
-        if (!codeOf(error)?.startsWith("E")) throw error;
+        if (!isSystemError(error)) throw error;
         return [];
       },
     );

@@ -41,17 +41,17 @@ export function httpExtension(url: string): Extension {
   if (!base || !/^https?:$/.test(base.protocol)) {
     throw new RuntimeError("BAD_REQUEST", "Give --extension-url as a URL such as http://127.0.0.1:9000.");
   }
+  const hooks = `${base.origin}${base.pathname.replace(/\/$/, "")}/sandbox-hook`;
   const login =
     base.username && Buffer.from(unescape(`${base.username}:${base.password}`), "latin1").toString("base64");
   const headers = { "content-type": "application/json", ...(login && { authorization: `Basic ${login}` }) };
 
   async function call(hook: string, body: object): Promise<string> {
-    const address = `${base?.origin}${base?.pathname.replace(/\/$/, "")}/sandbox-hook/${hook}`;
     const signal = AbortSignal.timeout(HOOK_MS);
     let status: number;
     let text: string;
     try {
-      const response = await fetch(address, {
+      const response = await fetch(`${hooks}/${hook}`, {
         method: "POST",
         headers,
         body: JSON.stringify(body),

@@ -9,7 +9,7 @@ export {
 } from "./control/cluster-headers.ts";
 export { errorBody, HttpError, movedTo, retryHeaders } from "./control/errors.ts";
 export { SignedUrl } from "./envd/access.ts";
-export { HttpError as SandboxHttpError } from "./envd/errors.ts";
+export { SandboxHttpError } from "./envd/errors.ts";
 export { discardBody, inItsTurn } from "./envd/http.ts";
 export { isForSandbox, routeOf, splitUrl } from "./envd/route.ts";
 export { callerOf } from "./keys/authenticate.ts";

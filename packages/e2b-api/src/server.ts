@@ -1,12 +1,5 @@
 import { once } from "node:events";
-import {
-  createServer,
-  type IncomingMessage,
-  type Server,
-  type ServerOptions,
-  type ServerResponse,
-  STATUS_CODES,
-} from "node:http";
+import { createServer, type IncomingMessage, type Server, type ServerOptions, type ServerResponse } from "node:http";
 import { createServer as createTlsServer } from "node:https";
 import type { AddressInfo } from "node:net";
 import { join } from "node:path";
@@ -16,13 +9,16 @@ import type { Logger } from "pino";
 import { Registry } from "prom-client";
 import type { ClusterLink } from "./control/cluster.ts";
 import { createControlPlane } from "./control/control-plane.ts";
-import { type ErrorBody, errorBody, retryHeaders } from "./control/errors.ts";
-import { createDataPlane } from "./envd/index.ts";
+import { errorBody, retryHeaders } from "./control/errors.ts";
+import { createDataPlane } from "./envd/data-plane.ts";
+import { SandboxHttpError } from "./envd/errors.ts";
+import { inItsTurn, sendJson } from "./envd/http.ts";
 import { FileKeyStore } from "./keys/file-store.ts";
 import { Keyring } from "./keys/keyring.ts";
 import type { KeyStore } from "./keys/store.ts";
 import { logRequest } from "./observe/request-log.ts";
 import { RequestMetrics } from "./observe/request-metrics.ts";
+import { refuseUpgrade } from "./proxy/upgrades.ts";
 import { Certificate, type TlsFiles } from "./tls.ts";
 
 /** Longer than SDKs keep an idle connection, so that the server never closes one that is being reused. */
@@ -95,7 +91,9 @@ export class ApiServer implements AsyncDisposable {
       this.#sockets.add(socket.once("close", () => this.#sockets.delete(socket)));
     });
     const { promise } = this.#ready;
-    http.on("request", (request, response) => void promise.then((handlers) => handlers.request(request, response)));
+    http.on("request", (request, response) => {
+      void promise.then((handlers) => inItsTurn(response, () => handlers.request(request, response)));
+    });
     http.on("upgrade", (request, socket, head) => {
       socket.on("error", () => {});
       void promise.then((handlers) => handlers.upgrade(request, socket, head));
@@ -126,16 +124,17 @@ export class ApiServer implements AsyncDisposable {
     const metrics = new RequestMetrics(options.registry ?? new Registry());
     const control = await createControlPlane({ runtime, domain, cluster }, keyring, logger, metrics);
     this.#resources.defer(() => control.close());
-    const data = createDataPlane(runtime.sandboxes, logger, { isApiKey });
+    const data = createDataPlane(runtime.sandboxes, logger, isApiKey);
     this.#resources.defer(() => data.close());
     // The node has said once why it refuses.
     const quiet = logger.child({}, { level: "silent" });
-    const refusalOf = (request: IncomingMessage, isControl: boolean): ErrorBody | undefined => {
+    const refusalOf = (request: IncomingMessage, isControl: boolean): SandboxHttpError | undefined => {
       try {
         front?.check(request, { control: isControl });
         return undefined;
       } catch (error) {
-        return errorBody(error, quiet);
+        const body = errorBody(error, quiet);
+        return new SandboxHttpError(body.code, body.message, body, retryHeaders(body));
       }
     };
     this.handle(
@@ -145,16 +144,16 @@ export class ApiServer implements AsyncDisposable {
           metrics.watch(request, response);
           const isData = data.handles(request);
           const refusal = refusalOf(request, !isData);
-          if (refusal) {
-            const headers = { ...retryHeaders(refusal), "content-type": "application/json" };
-            response.writeHead(refusal.code, headers).end(JSON.stringify(refusal));
-          } else if (isData) void data.handle(request, response);
+          if (refusal) sendJson(response, refusal.statusCode, refusal.body, refusal.headers);
+          else if (isData) data.handle(request, response);
           else if (!front?.serve(request, response)) control.routing(request, response);
         },
         upgrade: (request, socket, head) => {
-          const status = data.handles(request) ? refusalOf(request, false)?.code : 400;
-          if (status === undefined) return void data.upgrade(request, socket, head);
-          socket.end(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n`);
+          const refusal = data.handles(request)
+            ? refusalOf(request, false)
+            : new SandboxHttpError(400, "Only a request to a sandbox can switch protocols.");
+          if (refusal) refuseUpgrade(socket, refusal);
+          else data.upgrade(request, socket, head);
         },
       },
     );

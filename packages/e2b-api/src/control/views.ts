@@ -1,7 +1,7 @@
 // The bodies of E2B's replies, with Varve's additions.
 import type { SandboxInfo, SnapshotInfo } from "@varve/runtime";
 import { z } from "zod";
-import { ENVD_VERSION } from "../envd/index.ts";
+import { ENVD_VERSION } from "../envd/wire.ts";
 import { limitsSchema, onNodeLoss } from "./create-requests.ts";
 
 export const time = z.iso.datetime();

@@ -1,7 +1,7 @@
 // Who may reach a sandbox. All of it is decided before the sandbox is woken.
 import { hash, timingSafeEqual } from "node:crypto";
 import type { IncomingMessage } from "node:http";
-import { HttpError } from "./errors.ts";
+import { SandboxHttpError } from "./errors.ts";
 import { headerOf } from "./http.ts";
 import type { SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
 import { ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER } from "./wire.ts";
@@ -9,24 +9,27 @@ import { ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER } from "./wire.ts";
 /** Anyone can ask for this search, so it does not grow with the number of paused sandboxes. */
 const PAUSED_SIGNERS_MAX = 1000;
 
-function isSame(given: string | undefined, secret: string): boolean {
+export function isSameSecret(given: string | undefined, secret: string): boolean {
   const [left, right] = [Buffer.from(given ?? ""), Buffer.from(secret)];
   return left.length === right.length && timingSafeEqual(left, right);
 }
 
 export function hasAccessToken(request: IncomingMessage, { accessToken }: SandboxAccess): boolean {
-  return accessToken === undefined || isSame(headerOf(request, ACCESS_TOKEN_HEADER), accessToken);
+  return accessToken === undefined || isSameSecret(headerOf(request, ACCESS_TOKEN_HEADER), accessToken);
 }
 
 export function requireAccessToken(request: IncomingMessage, sandbox: SandboxAccess): void {
   if (hasAccessToken(request, sandbox)) return;
-  throw new HttpError(401, "The X-Access-Token header is missing or wrong. Connecting to the sandbox gives its token.");
+  throw new SandboxHttpError(
+    401,
+    "The X-Access-Token header is missing or wrong. Connecting to the sandbox gives its token.",
+  );
 }
 
 export function requireTrafficToken(request: IncomingMessage, { id, trafficToken }: SandboxAccess): void {
-  if (trafficToken === undefined || isSame(headerOf(request, TRAFFIC_TOKEN_HEADER), trafficToken)) return;
+  if (trafficToken === undefined || isSameSecret(headerOf(request, TRAFFIC_TOKEN_HEADER), trafficToken)) return;
   const message = "The sandbox is private, and the E2B-Traffic-Access-Token header is missing or wrong.";
-  throw new HttpError(403, message, { sandboxId: id });
+  throw new SandboxHttpError(403, message, { sandboxId: id });
 }
 
 /** A `/files` URL that stands in for the token, for one path, user and direction. */
@@ -47,25 +50,25 @@ export class SignedUrl {
     if (!this.#signature || !sandbox.accessToken || headerOf(request, ACCESS_TOKEN_HEADER)) {
       requireAccessToken(request, sandbox);
     } else if (!this.#isSignedBy(sandbox)) {
-      throw new HttpError(401, "invalid signature");
+      throw new SandboxHttpError(401, "invalid signature");
     } else if (this.#expiry !== undefined && !(Number(this.#expiry) >= Math.floor(Date.now() / 1000))) {
-      throw new HttpError(401, "signature is already expired");
+      throw new SandboxHttpError(401, "signature is already expired");
     }
   }
 
   /** For a URL that names no sandbox, as the SDKs make them when one address serves all. */
   findSigner(sandboxes: Pick<SandboxDirectory, "list">): SandboxAccess {
-    if (!this.#signature) throw new HttpError(401, "This URL names no sandbox and has no signature.");
+    if (!this.#signature) throw new SandboxHttpError(401, "This URL names no sandbox and has no signature.");
     for (const query of [{ state: "running" }, { state: "paused", limit: PAUSED_SIGNERS_MAX }] as const) {
       for (const sandbox of sandboxes.list(query)) if (this.#isSignedBy(sandbox)) return sandbox;
     }
-    throw new HttpError(401, "invalid signature");
+    throw new SandboxHttpError(401, "invalid signature");
   }
 
   #isSignedBy({ accessToken }: SandboxAccess): boolean {
     if (!accessToken) return false;
     const text = [this.#subject, accessToken, ...(this.#expiry === undefined ? [] : [this.#expiry])].join(":");
-    return isSame(this.#signature, `v1_${hash("sha256", text, "base64").replace(/=+$/, "")}`);
+    return isSameSecret(this.#signature, `v1_${hash("sha256", text, "base64").replace(/=+$/, "")}`);
   }
 }
 

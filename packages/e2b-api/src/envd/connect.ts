@@ -14,7 +14,7 @@ import {
 } from "@bufbuild/protobuf";
 import { Code, ConnectError } from "@connectrpc/connect";
 import { invalid } from "./call.ts";
-import { HttpError } from "./errors.ts";
+import { SandboxHttpError } from "./errors.ts";
 import { Process } from "./gen/process_pb.ts";
 import { bodyOf, headerOf } from "./http.ts";
 
@@ -87,12 +87,12 @@ export class Codec {
     const prefix = method.methodKind === "unary" ? "" : "connect+";
     const [, given = "", format] = CONTENT_TYPE.exec(request.headers["content-type"] ?? "") ?? [];
     if (!format || given.toLowerCase() !== prefix) {
-      throw new HttpError(415, `Content-Type must be application/${prefix}json or application/${prefix}proto.`);
+      throw new SandboxHttpError(415, `Content-Type must be application/${prefix}json or application/${prefix}proto.`);
     }
     const encodingHeader = prefix ? "connect-content-encoding" : "content-encoding";
     const encoding = headerOf(request, encodingHeader)?.toLowerCase() ?? "identity";
     if (encoding !== "identity" && encoding !== "gzip") {
-      throw new HttpError(415, `The encoding must be gzip or absent, and is ${encoding}.`);
+      throw new SandboxHttpError(415, `The encoding must be gzip or absent, and is ${encoding}.`);
     }
     this.contentType = `application/${prefix}${format.toLowerCase()}`;
     this.#request = request;

@@ -1,7 +1,7 @@
 // GET /files
 import { posix } from "node:path";
 import type { Guest } from "@varve/runtime";
-import { HttpError, hasCode } from "./errors.ts";
+import { hasCode, SandboxHttpError } from "./errors.ts";
 import { type Exchange, headerOf, sendBody } from "./http.ts";
 
 /** Several ranges, or one that makes no sense, get the whole file, as HTTP allows. */
@@ -23,7 +23,7 @@ const escaped = (name: string): string =>
 export async function download(exchange: Exchange, guest: Guest, path: string): Promise<void> {
   const { request, response } = exchange;
   await using file = await guest.files.open(path).catch((error) => {
-    throw hasCode(error, "ENOENT", "ENOTDIR") ? new HttpError(404, `path '${path}' does not exist`) : error;
+    throw hasCode(error, "ENOENT", "ENOTDIR") ? new SandboxHttpError(404, `path '${path}' does not exist`) : error;
   });
   const { size } = file;
   const modified = file.status.modifiedAt.toUTCString();
@@ -31,7 +31,7 @@ export async function download(exchange: Exchange, guest: Guest, path: string): 
   const range = size !== undefined && isSameFile ? parseRange(request.headers.range, size) : undefined;
   if (range === "outside") {
     response.setHeader("content-range", `bytes */${size}`);
-    throw new HttpError(416, `The range is outside ${path}, which has ${size} bytes.`);
+    throw new SandboxHttpError(416, `The range is outside ${path}, which has ${size} bytes.`);
   }
   response.writeHead(range ? 206 : 200, {
     // Never a type that a browser would run: this origin is also the API's.

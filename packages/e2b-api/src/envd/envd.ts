@@ -3,7 +3,7 @@ import type { Guest } from "@varve/runtime";
 import { hasAccessToken, requireAccessToken, SignedUrl, userOf } from "./access.ts";
 import { download } from "./download.ts";
 import type { Entrance } from "./entrance.ts";
-import { HttpError, sandboxNotFound } from "./errors.ts";
+import { SandboxHttpError, sandboxNotFound } from "./errors.ts";
 import { type Exchange, sendJson } from "./http.ts";
 import { splitUrl } from "./route.ts";
 import { Rpc } from "./rpc.ts";
@@ -65,10 +65,10 @@ export class Envd implements Disposable {
     const { request, response } = exchange;
     const { path, query } = splitUrl(url);
     const methods = this.#rpc.has(path) ? ["POST"] : METHODS[path];
-    if (!methods) throw new HttpError(404, `envd has no ${path}.`);
+    if (!methods) throw new SandboxHttpError(404, `envd has no ${path}.`);
     if (!methods.includes(request.method ?? "")) {
       response.setHeader("allow", methods.join(", "));
-      throw new HttpError(405, `${path} takes ${methods.join(" or ")}.`);
+      throw new SandboxHttpError(405, `${path} takes ${methods.join(" or ")}.`);
     }
     if (path === "/health") return this.#answerHealth(exchange, sandbox);
     if (path === "/files") return this.#transfer(exchange, sandbox, query);

@@ -2,38 +2,41 @@
 import { Code, ConnectError } from "@connectrpc/connect";
 import { GuestError, type GuestErrorCode, RuntimeError } from "@varve/runtime";
 import { nodeNamedBy, refusalHeaders } from "../control/cluster-headers.ts";
+import { HttpError } from "../control/errors.ts";
 
 /** The SDKs look for these words to tell a sandbox that is gone from one that cannot be reached. */
 const NOT_FOUND = "The sandbox was not found";
 const PAUSED = `${NOT_FOUND} running, because it is paused. Connect to it to resume it`;
 
-export class HttpError extends Error {
-  override readonly name = "HttpError";
-  readonly status: number;
+/** A refusal in envd's and the proxy's terms. The control plane, which shares `bodyOf`, takes it as one of its own. */
+export class SandboxHttpError extends HttpError {
   /** More fields for the reply. */
   readonly details: Readonly<Record<string, unknown>>;
   readonly headers: Readonly<Record<string, string>>;
 
   constructor(
-    status: number,
+    statusCode: number,
     message: string,
     details: Record<string, unknown> = {},
     headers: Record<string, string> = {},
   ) {
-    super(message);
-    this.status = status;
+    super(statusCode, message);
     this.details = details;
     this.headers = headers;
   }
+
+  get body(): object {
+    return { code: this.statusCode, message: this.message, ...this.details };
+  }
 }
 
-export const sandboxNotFound = (sandboxId: string, paused = false): HttpError =>
-  new HttpError(502, paused ? PAUSED : NOT_FOUND, { sandboxId });
+export const sandboxNotFound = (sandboxId: string, paused = false): SandboxHttpError =>
+  new SandboxHttpError(502, paused ? PAUSED : NOT_FOUND, { sandboxId });
 
 /** AgentENV has statuses of its own for a sandbox that is gone or paused. */
-export function inAgentEnvTerms(error: HttpError): HttpError {
-  if (error.status !== 502 || !error.message.startsWith(NOT_FOUND)) return error;
-  return new HttpError(error.message === PAUSED ? 410 : 404, error.message, error.details);
+export function inAgentEnvTerms(error: SandboxHttpError): SandboxHttpError {
+  if (error.statusCode !== 502 || !error.message.startsWith(NOT_FOUND)) return error;
+  return new SandboxHttpError(error.message === PAUSED ? 410 : 404, error.message, error.details);
 }
 
 type Outcome = readonly [code: Code, status: number];
@@ -83,22 +86,22 @@ function messageOf(error: GuestError): string {
 /** Nothing for an error that is a bug. */
 export function toConnectError(error: unknown): ConnectError | undefined {
   if (error instanceof ConnectError) return error;
-  if (error instanceof HttpError) return new ConnectError(error.message, Code.InvalidArgument);
+  if (error instanceof SandboxHttpError) return new ConnectError(error.message, Code.InvalidArgument);
   if (error instanceof GuestError) return new ConnectError(messageOf(error), (OUTCOMES[error.code] ?? REFUSED)[0]);
   return undefined;
 }
 
 /** Nothing for an error that is a bug. */
-export function toHttpError(error: unknown, sandboxId?: string): HttpError | undefined {
-  if (error instanceof HttpError) return error;
+export function toHttpError(error: unknown, sandboxId?: string): SandboxHttpError | undefined {
+  if (error instanceof SandboxHttpError) return error;
   if (error instanceof GuestError) {
     const [, status] = OUTCOMES[error.code] ?? REFUSED;
-    return new HttpError(status, messageOf(error), status === 502 ? { sandboxId } : {});
+    return new SandboxHttpError(status, messageOf(error), status === 502 ? { sandboxId } : {});
   }
   if (!(error instanceof RuntimeError)) return undefined;
   if (sandboxId && (error.code === "SANDBOX_NOT_FOUND" || error.code === "SANDBOX_PAUSED")) {
     return sandboxNotFound(sandboxId, error.code === "SANDBOX_PAUSED");
   }
   const headers = refusalHeaders(error.code, nodeNamedBy(error));
-  return new HttpError(RUNTIME_STATUSES[error.code] ?? 502, error.message, { sandboxId }, headers);
+  return new SandboxHttpError(RUNTIME_STATUSES[error.code] ?? 502, error.message, { sandboxId }, headers);
 }

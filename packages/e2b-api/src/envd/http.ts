@@ -1,7 +1,7 @@
 // Reading requests and writing replies, for clients that may be slow or gone.
 import { on, once } from "node:events";
 import type { IncomingMessage, ServerResponse } from "node:http";
-import { HttpError } from "./errors.ts";
+import { SandboxHttpError } from "./errors.ts";
 
 /** The longest wait for a client to send or take more of a body. Time spent waiting for the guest does not count. */
 const IDLE_MS = 300_000;
@@ -48,7 +48,7 @@ export async function* bodyOf(request: IncomingMessage, idleMs: number = IDLE_MS
   } catch {
     // Whatever the error was, the body has not ended.
   }
-  if (!request.readableEnded) throw new HttpError(400, "The request's body was cut short.");
+  if (!request.readableEnded) throw new SandboxHttpError(400, "The request's body was cut short.");
 }
 
 /** Many clients read a refusal only once they have sent all of their body, but none may send for ever. */
@@ -74,8 +74,6 @@ export function sendJson(response: ServerResponse, status: number, body: unknown
   });
   response.end(text);
 }
-
-export const errorBody = ({ status, message, details }: HttpError): object => ({ code: status, message, ...details });
 
 /** Cuts off a client that reads nothing for `idleMs`. */
 export async function drained({ response, signal }: Exchange, idleMs: number = IDLE_MS): Promise<void> {

@@ -1,6 +1,6 @@
 import { setImmediate } from "node:timers/promises";
 import { Busboy, type BusboyInstance } from "@fastify/busboy";
-import { HttpError } from "./errors.ts";
+import { SandboxHttpError } from "./errors.ts";
 
 const PARTS_MAX = 100_000;
 
@@ -16,7 +16,8 @@ interface Arriving {
   ended: boolean;
 }
 
-const malformed = (reason: string): HttpError => new HttpError(400, `The multipart body is malformed: ${reason}.`);
+const malformed = (reason: string): SandboxHttpError =>
+  new SandboxHttpError(400, `The multipart body is malformed: ${reason}.`);
 
 function createParser(contentType: string): BusboyInstance {
   try {
@@ -31,7 +32,7 @@ function createParser(contentType: string): BusboyInstance {
 export async function* filePartsOf(contentType: string, body: AsyncIterator<Buffer>): AsyncGenerator<Part> {
   const parser = createParser(contentType);
   const parts: Arriving[] = [];
-  let failure: HttpError | undefined;
+  let failure: SandboxHttpError | undefined;
   let isAtEnd = false;
   let isComplete = false;
   const fail = (error: Error): void => {

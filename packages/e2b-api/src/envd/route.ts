@@ -1,6 +1,6 @@
 // Which sandbox and port a request is for.
 import type { IncomingMessage } from "node:http";
-import { HttpError } from "./errors.ts";
+import { SandboxHttpError } from "./errors.ts";
 import { headerOf } from "./http.ts";
 import { AGENTENV_ID_HEADER, ENVD_PORT, ID_HEADERS, PORT_HEADERS } from "./wire.ts";
 
@@ -46,13 +46,13 @@ export function isFromAgentEnv(request: IncomingMessage): boolean {
 
 export function parsePort(text: string | undefined, what: string): number {
   const port = /^\d{1,5}$/.test(text ?? "") ? Number(text) : 0;
-  if (port < 1 || port > 65535) throw new HttpError(400, `${what} must be a port from 1 to 65535.`);
+  if (port < 1 || port > 65535) throw new SandboxHttpError(400, `${what} must be a port from 1 to 65535.`);
   return port;
 }
 
 export function routeOf(request: IncomingMessage, sandboxes: Finder): Route {
   const url = request.url ?? "";
-  if (!url.startsWith("/")) throw new HttpError(400, "The request's target must be a path.");
+  if (!url.startsWith("/")) throw new SandboxHttpError(400, "The request's target must be a path.");
   const host = matchHost(request, sandboxes);
   const sandboxId = firstOf(request, ID_HEADERS);
   if (sandboxId) {
@@ -61,7 +61,7 @@ export function routeOf(request: IncomingMessage, sandboxes: Finder): Route {
   }
   if (host) return { sandboxId: host.id, port: parsePort(host.port, "The start of the host's name"), url };
   if (FILES_PATH.test(url)) return { port: ENVD_PORT, url };
-  throw new HttpError(400, "Name a sandbox with the headers E2b-Sandbox-Id and E2b-Sandbox-Port.");
+  throw new SandboxHttpError(400, "Name a sandbox with the headers E2b-Sandbox-Id and E2b-Sandbox-Port.");
 }
 
 export function splitUrl(url: string): { path: string; query: URLSearchParams } {

@@ -3,7 +3,7 @@ import type { DescMethod, DescService } from "@bufbuild/protobuf";
 import { Code, ConnectError } from "@connectrpc/connect";
 import type { Call, Caller, Service } from "./call.ts";
 import { Codec, endOfStream, envelopeOf, jsonOf, statusOf, timeoutOf } from "./connect.ts";
-import { HttpError, toConnectError } from "./errors.ts";
+import { SandboxHttpError, toConnectError } from "./errors.ts";
 import { createFilesystemService } from "./filesystem-service.ts";
 import { Filesystem } from "./gen/filesystem_pb.ts";
 import { Process } from "./gen/process_pb.ts";
@@ -48,7 +48,7 @@ export class Rpc {
   async serve(path: string, exchange: Exchange, caller: Caller): Promise<void> {
     const { request, response } = exchange;
     const handler = this.#handlers.get(path);
-    if (!handler) throw new HttpError(404, `envd has no ${path}.`);
+    if (!handler) throw new SandboxHttpError(404, `envd has no ${path}.`);
     const kind = handler.method.methodKind;
     const codec = new Codec(request, handler.method);
     const over = new AbortController();

@@ -19,7 +19,7 @@ export interface SandboxAccess {
 export interface SandboxDirectory {
   find(id: string): SandboxAccess | undefined;
   /** Asked for what `find` lacks. It may take a paused sandbox over, and throws `SANDBOX_NOT_FOUND` or `SANDBOX_MOVED`. */
-  get?(id: string): Promise<SandboxAccess>;
+  get(id: string): Promise<SandboxAccess>;
   /** Newest first. */
   list(query: { readonly state?: SandboxAccess["state"]; readonly limit?: number }): Iterable<SandboxAccess>;
   /** Waits out a transition, and wakes a sandbox that wakes on traffic. Throws `SANDBOX_NOT_FOUND` or `SANDBOX_PAUSED`. */

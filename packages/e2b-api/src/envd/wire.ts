@@ -1,5 +1,7 @@
 // Names that the server and the client share.
 
+/** The version that the SDKs must be told, since they choose their requests by it. */
+export const ENVD_VERSION = "0.6.13";
 export const ENVD_PORT = 49983;
 export const ACCESS_TOKEN_HEADER = "x-access-token";
 export const TRAFFIC_TOKEN_HEADER = "e2b-traffic-access-token";

@@ -8,6 +8,8 @@ import { AGENTENV_ID_HEADER, ENVD_PORT } from "../envd/wire.ts";
 export const REQUEST_ID_HEADER = "x-request-id";
 const REQUEST_ID = /^[\w.:=-]{1,128}$/;
 const SANDBOX_IN_PATH = /^(?:\/v2)?\/sandboxes\/([a-z0-9]{20})(?:\/|$)/;
+/** A key may be given by mistake for an ID, as to `DELETE /varve/keys/ID`. */
+const API_KEY = /e2b_[0-9a-f]{16,}/g;
 const LOGGED_CHARACTERS_MAX = 200;
 /** Nodes and gateways call each other all the time. */
 const INTERNAL_PATH = "/varve/node/";
@@ -62,7 +64,7 @@ export function logRequest(request: IncomingMessage, response: ServerResponse, l
   response.setHeader(REQUEST_ID_HEADER, requestId);
   const { method = "", url = "" } = request;
   whenAnswered(response, (status) => {
-    const path = url.split("?", 1)[0].slice(0, LOGGED_CHARACTERS_MAX);
+    const path = url.split("?", 1)[0].replace(API_KEY, "e2b_...").slice(0, LOGGED_CHARACTERS_MAX);
     const isChange = kind === "api" && method !== "GET" && method !== "HEAD" && !path.startsWith(INTERNAL_PATH);
     // The SDKs poll envd's health, and take 502 for "not running".
     const isFault = kind === "api" ? status >= 500 : status === 500;

@@ -18,7 +18,7 @@ const NOT_FOR_GUESTS = new Set([
   "expect",
   "host",
 ]);
-const KEY_HEADERS = new Set(["x-api-key", "authorization"]);
+const KEY_HEADERS = new Set(["x-api-key", "x-admin-token", "authorization"]);
 const PORT_IN_MASK = /\$\{PORT\}/g;
 const E2B_KEY = /^e2b_[0-9a-f]+$/;
 
@@ -49,12 +49,12 @@ export function hasBody({ headers }: IncomingMessage): boolean {
 export function headersForGuest(
   request: IncomingMessage,
   target: Target,
-  isApiKey?: (text: string) => boolean,
+  isApiKey: (text: string) => boolean,
 ): string[] {
   const tokens = [target.sandbox.accessToken, target.sandbox.trafficToken];
   const isSecret = (name: string, value: string): boolean => {
     const key = KEY_HEADERS.has(name) ? value.replace(/^bearer +/i, "") : undefined;
-    if (key !== undefined && (E2B_KEY.test(key) || isApiKey?.(key))) return true;
+    if (key !== undefined && (E2B_KEY.test(key) || isApiKey(key))) return true;
     return tokens.some((token) => token && value.includes(token));
   };
   const headers = endToEndHeaders(request, (name, value) => !NOT_FOR_GUESTS.has(name) && !isSecret(name, value));

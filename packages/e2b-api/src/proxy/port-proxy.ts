@@ -3,7 +3,7 @@ import { type ClientRequest, request as httpRequest, type IncomingMessage } from
 import type { Duplex } from "node:stream";
 import { pipeline } from "node:stream/promises";
 import type { Guest } from "@varve/runtime";
-import { HttpError, hasCode } from "../envd/errors.ts";
+import { hasCode, SandboxHttpError } from "../envd/errors.ts";
 import type { Exchange } from "../envd/http.ts";
 import { GuestHttpAgent } from "./guest-agent.ts";
 import { hasBody, headersForGuest, headersFromGuest } from "./headers.ts";
@@ -30,13 +30,14 @@ function answerTo(upstream: ClientRequest): Promise<Answer> {
 }
 
 function badGateway(error: unknown, { sandbox, port }: Target): unknown {
-  if (error instanceof HttpError || hasCode(error, "GUEST_CLOSED", "GUEST_PROTOCOL", "LIMIT_EXCEEDED")) return error;
+  if (error instanceof SandboxHttpError || hasCode(error, "GUEST_CLOSED", "GUEST_PROTOCOL", "LIMIT_EXCEEDED"))
+    return error;
   // OpenSSL's message is mostly the path of its source.
   const { code, message } = error as NodeJS.ErrnoException;
   const problem = sandbox.httpsPorts?.includes(port)
     ? `is listed in httpsPorts, and gave no valid HTTPS reply: ${code}`
     : `gave no valid HTTP reply: ${message}`;
-  return new HttpError(502, `The server on port ${port} ${problem}`, {
+  return new SandboxHttpError(502, `The server on port ${port} ${problem}`, {
     sandboxId: sandbox.id,
     port,
   });
@@ -44,10 +45,10 @@ function badGateway(error: unknown, { sandbox, port }: Target): unknown {
 
 /** A guest may take any time to answer, and a stream may be silent for any time. */
 export class PortProxy {
-  readonly #isApiKey: ((text: string) => boolean) | undefined;
+  readonly #isApiKey: (text: string) => boolean;
   readonly #agents = new WeakMap<Guest, { pooled: GuestHttpAgent; fresh: GuestHttpAgent }>();
 
-  constructor(isApiKey?: (text: string) => boolean) {
+  constructor(isApiKey: (text: string) => boolean) {
     this.#isApiKey = isApiKey;
   }
 
@@ -84,7 +85,7 @@ export class PortProxy {
   }
 
   async upgrade(request: IncomingMessage, socket: Duplex, target: Target, signal: AbortSignal): Promise<void> {
-    if (hasBody(request)) throw new HttpError(400, "A request to switch protocols cannot have a body.");
+    if (hasBody(request)) throw new SandboxHttpError(400, "A request to switch protocols cannot have a body.");
     const switching = (message: IncomingMessage): string[] => [
       "connection",
       "upgrade",

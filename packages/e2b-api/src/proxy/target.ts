@@ -1,6 +1,6 @@
 import type { Duplex } from "node:stream";
 import type { Guest } from "@varve/runtime";
-import { HttpError, hasCode } from "../envd/errors.ts";
+import { hasCode, SandboxHttpError } from "../envd/errors.ts";
 import type { SandboxAccess } from "../envd/sandboxes.ts";
 
 export interface Target {
@@ -16,6 +16,6 @@ export async function connectTo(guest: Guest, sandboxId: string, port: number, h
     return await guest.connectTcp(port, { hopeful });
   } catch (error) {
     if (!hasCode(error, "ECONNREFUSED")) throw error;
-    throw new HttpError(502, "The sandbox is running but port is not open", { sandboxId, port });
+    throw new SandboxHttpError(502, "The sandbox is running but port is not open", { sandboxId, port });
   }
 }

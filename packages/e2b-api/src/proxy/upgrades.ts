@@ -1,8 +1,7 @@
 // Connections that have left HTTP, where replies are written by hand.
 import { type IncomingMessage, STATUS_CODES } from "node:http";
 import type { Duplex } from "node:stream";
-import { HttpError } from "../envd/errors.ts";
-import { errorBody } from "../envd/http.ts";
+import { SandboxHttpError } from "../envd/errors.ts";
 import { parsePort } from "../envd/route.ts";
 import { TUNNEL_PROTOCOL } from "../envd/wire.ts";
 import { connectTo, type Target } from "./target.ts";
@@ -12,10 +11,10 @@ export function writeHead(socket: Duplex, status: number, headers: readonly stri
   socket.write(`HTTP/1.1 ${status} ${STATUS_CODES[status] ?? ""}\r\n${lines.join("")}\r\n`, "latin1");
 }
 
-export function refuseUpgrade(socket: Duplex, error: HttpError): void {
-  const body = Buffer.from(JSON.stringify(errorBody(error)));
+export function refuseUpgrade(socket: Duplex, error: SandboxHttpError): void {
+  const body = Buffer.from(JSON.stringify(error.body));
   const headers = ["content-type", "application/json", "content-length", `${body.length}`, "connection", "close"];
-  writeHead(socket, error.status, [...headers, ...Object.entries(error.headers).flat()]);
+  writeHead(socket, error.statusCode, [...headers, ...Object.entries(error.headers).flat()]);
   socket.end(body, () => socket.destroy());
 }
 
@@ -43,7 +42,10 @@ export async function openTunnel(
   { guest, sandbox, url }: Target,
 ): Promise<void> {
   if (request.headers.upgrade !== TUNNEL_PROTOCOL || !url.startsWith("/tcp/")) {
-    throw new HttpError(400, `envd upgrades only /tcp/<port>, to ${TUNNEL_PROTOCOL}. Use HTTP/1.1 for the rest.`);
+    throw new SandboxHttpError(
+      400,
+      `envd upgrades only /tcp/<port>, to ${TUNNEL_PROTOCOL}. Use HTTP/1.1 for the rest.`,
+    );
   }
   const stream = await connectTo(guest, sandbox.id, parsePort(url.slice("/tcp/".length), "What follows /tcp/"));
   writeHead(socket, 101, ["connection", "upgrade", "upgrade", TUNNEL_PROTOCOL]);

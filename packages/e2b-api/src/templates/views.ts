@@ -4,7 +4,7 @@ import { createHash } from "node:crypto";
 import type { BuildInfo, BuildLogEntry, SnapshotInfo } from "@varve/runtime";
 import { z } from "zod";
 import { iso, time } from "../control/views.ts";
-import { ENVD_VERSION } from "../envd/index.ts";
+import { ENVD_VERSION } from "../envd/wire.ts";
 import type { Template } from "./lookup.ts";
 
 export const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;

@@ -1,10 +1,11 @@
 // E2B's volume content API. A volume's token is the only credential.
-import { hash, timingSafeEqual } from "node:crypto";
 import type { VolumeEntry, VolumeFiles } from "@varve/runtime";
 import type { FastifyReply, FastifyRequest } from "fastify";
 import { z } from "zod";
 import { type Api, addStreamingRoutes, noContent, type RouteContext, whenClientLeaves } from "../control/api.ts";
 import { HttpError } from "../control/errors.ts";
+import { time } from "../control/views.ts";
+import { isSameSecret } from "../envd/access.ts";
 import { bodyOf, discardBody, sendBody } from "../envd/http.ts";
 import { flag, guestPath, volumeParameter as params } from "./requests.ts";
 
@@ -13,7 +14,6 @@ const DEPTH_MAX = 1024;
 /** One more is -1, which means "as it is". */
 const ID_MAX = 2 ** 32 - 2;
 
-const time = z.iso.datetime();
 const statSchema = z
   .object({
     name: z.string(),
@@ -50,8 +50,6 @@ const permissionsSchema = z.object({
   mode: upTo(0o7777).optional(),
 });
 
-const digest = (text: string): Buffer => hash("sha256", text, "buffer");
-
 export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContext): void {
   async function requireToken(request: FastifyRequest): Promise<void> {
     const [, token] = /^Bearer +(\S+)$/i.exec(request.headers.authorization ?? "") ?? [];
@@ -62,7 +60,7 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
     if (token === undefined) throw refusal;
     const volume = await volumes.find(params.parse(request.params).volumeID);
     if (!volume) throw new HttpError(404, "The volume was not found. See 'varve volume ls'.");
-    if (!timingSafeEqual(digest(token), digest(volume.token))) throw refusal;
+    if (!isSameSecret(token, volume.token)) throw refusal;
   }
   const guarded = { config: { access: "token" }, onRequest: requireToken } as const;
 
@@ -71,7 +69,7 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
     reply: FastifyReply,
     work: (files: VolumeFiles, path: string) => Promise<T>,
   ): Promise<T> {
-    const writes = method !== "GET" && method !== "HEAD";
+    const writes = method !== "GET";
     return volumes.withFiles({ id: params.volumeID, path: query.path, writes, signal: whenClientLeaves(reply) }, work);
   }
 
@@ -140,8 +138,7 @@ export function addContentRoutes(api: Api, { runtime: { volumes } }: RouteContex
         reply
           .hijack()
           .raw.writeHead(200, { ...headers, ...(file.size !== undefined && { "content-length": file.size }) });
-        if (request.method === "HEAD") reply.raw.end();
-        else await sendBody(exchange, file.read()).catch(() => reply.raw.destroy());
+        await sendBody(exchange, file.read()).catch(() => reply.raw.destroy());
         return reply;
       }),
   );

@@ -5,6 +5,7 @@ import { z } from "zod";
 import { type Api, domainFor, noContent, type RouteContext } from "../control/api.ts";
 import { HttpError } from "../control/errors.ts";
 import { sandboxParameter } from "../control/requests.ts";
+import { iso, time } from "../control/views.ts";
 import { type Caller, owns, teamFilter } from "../keys/caller.ts";
 import { ownSandbox } from "../keys/sandboxes.ts";
 import { addContentRoutes } from "./content-routes.ts";
@@ -17,7 +18,7 @@ const volumeSchema = z
     volumeID: z.string(),
     name: z.string(),
     team: z.string(),
-    createdAt: z.iso.datetime(),
+    createdAt: time,
     sizeMB: z.int(),
     storedBytes: z.int().describe("What its published layers take in the repository"),
     published: z.boolean().describe("The repository has all of it, which is never so while a sandbox writes it"),
@@ -34,7 +35,7 @@ function view(volume: VolumeInfo): z.infer<typeof volumeSchema> {
     volumeID,
     name,
     team,
-    createdAt: new Date(volume.createdAt).toISOString(),
+    createdAt: iso(volume.createdAt),
     sizeMB,
     storedBytes,
     published,

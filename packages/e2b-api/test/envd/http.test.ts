@@ -2,7 +2,9 @@ import { on, once } from "node:events";
 import { createServer, type IncomingMessage, type ServerResponse } from "node:http";
 import { type AddressInfo, connect, type Socket } from "node:net";
 import { setTimeout } from "node:timers/promises";
+import { pino } from "pino";
 import { expect, onTestFinished, test } from "vitest";
+import { errorBody } from "../../src/control/errors.ts";
 import { bodyOf, discardBody, drained, inItsTurn } from "../../src/envd/http.ts";
 
 const IDLE_MS = 50;
@@ -24,7 +26,12 @@ async function halfSent(): Promise<{ client: Socket; request: IncomingMessage; r
 test("a client that stops sending is cut off", async () => {
   const { client, request } = await halfSent();
   const closed = once(client, "close");
-  await expect(Array.fromAsync(bodyOf(request, IDLE_MS))).rejects.toThrow("cut short");
+  const error = await Array.fromAsync(bodyOf(request, IDLE_MS)).catch((error) => error);
+  // Uploads to a volume are the control plane's, which must not take this for a bug.
+  expect(errorBody(error, pino({ enabled: false }))).toEqual({
+    code: 400,
+    message: "The request's body was cut short.",
+  });
   await closed;
 });
 

@@ -53,7 +53,7 @@ test("a body that stops early never yields a part of a file as the whole", async
   const bytes = encode(parts);
   for (let length = 0; length < bytes.length - "--\r\n".length; length++) {
     const whole: [string, Buffer][] = [];
-    await expect(parse(bytes.subarray(0, length), 16, whole)).rejects.toMatchObject({ status: 400 });
+    await expect(parse(bytes.subarray(0, length), 16, whole)).rejects.toMatchObject({ statusCode: 400 });
     expect(whole).toEqual(parts.slice(0, whole.length));
   }
 });

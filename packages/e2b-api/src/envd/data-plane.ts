@@ -6,25 +6,15 @@ import { openTunnel, refuseUpgrade } from "../proxy/upgrades.ts";
 import { requireAccessToken, requireTrafficToken, SignedUrl } from "./access.ts";
 import { Entrance } from "./entrance.ts";
 import { allowAnyOrigin, Envd } from "./envd.ts";
-import { HttpError, inAgentEnvTerms, sandboxNotFound, toHttpError } from "./errors.ts";
-import { discardBody, type Exchange, errorBody, inItsTurn, sendJson } from "./http.ts";
+import { inAgentEnvTerms, SandboxHttpError, toHttpError } from "./errors.ts";
+import { discardBody, type Exchange, sendJson } from "./http.ts";
 import { isForSandbox, isFromAgentEnv, type Route, routeOf, splitUrl } from "./route.ts";
 import type { Logger, SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
 import { ENVD_PORT } from "./wire.ts";
 
-export type { SandboxAccess, SandboxDirectory } from "./sandboxes.ts";
-
-/** The version that the SDKs must be told, since they choose their requests by it. */
-export const ENVD_VERSION = "0.6.13";
-
 const TCP_KEEPALIVE_MS = 60_000;
 
-export interface DataPlaneOptions {
-  /** Recognises the server's own keys, which are kept from guests. Any that has E2B's form is, without this. */
-  readonly isApiKey?: (text: string) => boolean;
-}
-
-/** Its server must have no `requestTimeout`: uploads and streams of input take as long as they take. */
+/** Its server must hand over each request `inItsTurn`, and have no `requestTimeout`: uploads take as long as they take. */
 export interface DataPlane {
   handles(request: IncomingMessage): boolean;
   handle(request: IncomingMessage, response: ServerResponse): void;
@@ -33,14 +23,15 @@ export interface DataPlane {
   close(): void;
 }
 
+/** `isApiKey` recognises the keys that are kept from guests. */
 export function createDataPlane(
   sandboxes: SandboxDirectory,
   logger: Logger,
-  options: DataPlaneOptions = {},
+  isApiKey: (text: string) => boolean,
 ): DataPlane {
   const entrance = new Entrance(sandboxes);
   const envd = new Envd(sandboxes, entrance, logger);
-  const proxy = new PortProxy(options.isApiKey);
+  const proxy = new PortProxy(isApiKey);
   const open = new Set<ServerResponse | Duplex>();
 
   const track = (request: IncomingMessage, connection: ServerResponse | Duplex): AbortSignal => {
@@ -57,16 +48,14 @@ export function createDataPlane(
 
   const find = (request: IncomingMessage, { sandboxId, url }: Route): Promise<SandboxAccess> | SandboxAccess => {
     if (!sandboxId) return new SignedUrl(request.method, splitUrl(url).query).findSigner(sandboxes);
-    const sandbox = entrance.find(sandboxId) ?? sandboxes.get?.(sandboxId);
-    if (!sandbox) throw sandboxNotFound(sandboxId);
-    return sandbox;
+    return entrance.find(sandboxId) ?? sandboxes.get(sandboxId);
   };
 
-  const explain = (request: IncomingMessage, error: unknown, sandboxId: string | undefined): HttpError => {
+  const explain = (request: IncomingMessage, error: unknown, sandboxId: string | undefined): SandboxHttpError => {
     const known = toHttpError(error, sandboxId);
     if (known) return isFromAgentEnv(request) ? inAgentEnvTerms(known) : known;
     logger.error({ err: error, sandboxId }, "a request to a sandbox failed");
-    return new HttpError(500, "The server failed. Its log says why.");
+    return new SandboxHttpError(500, "The server failed. Its log says why.");
   };
 
   const serve = async (exchange: Exchange): Promise<void> => {
@@ -85,7 +74,7 @@ export function createDataPlane(
       if (signal.aborted) return;
       const refusal = explain(request, error, sandboxId);
       if (response.headersSent) response.destroy();
-      else sendJson(response, refusal.status, errorBody(refusal), refusal.headers);
+      else sendJson(response, refusal.statusCode, refusal.body, refusal.headers);
     } finally {
       discardBody(request);
     }
@@ -114,8 +103,7 @@ export function createDataPlane(
 
   return {
     handles: (request) => isForSandbox(request, entrance),
-    handle: (request, response) =>
-      inItsTurn(response, () => void serve({ request, response, signal: track(request, response) })),
+    handle: (request, response) => void serve({ request, response, signal: track(request, response) }),
     upgrade: (request, socket, head) => void upgrade(request, socket, head),
     close() {
       envd[Symbol.dispose]();

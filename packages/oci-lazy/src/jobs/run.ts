@@ -39,7 +39,8 @@ export async function* runJob<Output>(job: Job): AsyncGenerator<Output> {
   });
   child.on("error", (error) => ending.abort(error));
   const exited = new Promise<string>((resolve) => child.on("close", (code, name) => resolve(name ?? `status ${code}`)));
-  signal.addEventListener("abort", () => child.kill("SIGKILL"));
+  // Node never frees a signal from `any` that still has a listener, even once it has aborted.
+  signal.addEventListener("abort", () => child.kill("SIGKILL"), { once: true });
   let stderr = "";
   child.stderr?.on("data", (text: Buffer) => {
     stderr = (stderr + text).slice(-STDERR_SIZE_MAX);

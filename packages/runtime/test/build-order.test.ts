@@ -1,7 +1,10 @@
 import { mkdtempDisposable } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { pino } from "pino";
 import { expect, onTestFinished, test, vi } from "vitest";
+import { Background } from "../src/async/background.ts";
+import { Builds } from "../src/builds/builds.ts";
 import { TeamQueue } from "../src/builds/queue.ts";
 import { type BuildInfo, BuildRecords } from "../src/builds/records.ts";
 import { Templates } from "../src/snapshots/templates.ts";
@@ -22,7 +25,7 @@ test("the later build keeps a tag, within one millisecond and behind many others
   using database = new Database(join(directory.path, "records.sqlite"));
   const records = new BuildRecords(database);
   const add = (id: string, rest: Partial<BuildInfo> = {}) =>
-    records.insert({ id, team: "t", template: "app", tags: ["v1"], status: "building", createdAt: 1, ...rest });
+    records.put({ id, team: "t", template: "app", tags: ["v1"], status: "building", createdAt: 1, ...rest });
   add("before", { snapshotId: "old" });
   add("slow");
   add("quick", { snapshotId: "new" });
@@ -32,6 +35,29 @@ test("the later build keeps a tag, within one millisecond and behind many others
   expect(records.hasLater("slow", "v2", "new")).toBe(false);
   expect(records.hasLater("slow", "v1", "old")).toBe(false);
   expect(records.hasLater("quick", "v1", "new")).toBe(false);
+});
+
+test("a build that ends while the disk is full is recorded once there is room", async () => {
+  await using directory = await mkdtempDisposable(join(tmpdir(), "varve-builds-"));
+  using database = new Database(join(directory.path, "records.sqlite"));
+  await using background = new Background(pino({ enabled: false }));
+  const obtain = async (): Promise<never> => {
+    vi.spyOn(database, "run").mockImplementationOnce(() => {
+      throw new Error("database or disk is full");
+    });
+    throw new Error("No such template.");
+  };
+  const blobs = { lease: () => new DisposableStack() };
+  const store = { database, repository: {}, snapshots: {}, directory: { root: "" }, blobs };
+  const builds = new Builds({
+    host: { store, background, vmm: { identity: {} } },
+    templates: { obtain },
+    pools: { trim: async () => {} },
+  } as unknown as ConstructorParameters<typeof Builds>[0]);
+
+  const { id } = await builds.register({ team: "t", name: "app" });
+  await builds.start(id, { dialect: "docker", stages: [{ from: { template: "gone" }, steps: [] }] });
+  await expect.poll(() => builds.get(id)).toMatchObject({ status: "error", failure: { message: "No such template." } });
 });
 
 test("an outdated built-in template is made again, once, by its name or its ID, and callers wait 45 s", async () => {

@@ -135,6 +135,7 @@ export class Builds {
     if (fellows && waiting.node) {
       this.#starting.add(id);
       if (!(await fellows.write(build, "waiting").finally(() => this.#starting.delete(id)))) return;
+      background.signal.throwIfAborted();
     }
     this.#records.update(build);
     const job = this.#jobFor(build, plan, anonymous);
@@ -251,8 +252,12 @@ export class Builds {
     const [ended, entries] = [{ ...build, ...outcome, finishedAt }, [...log.entries, ...ending]];
     // Whoever sees the outcome must find the whole log.
     await copying?.end(entries);
-    this.#records.update(ended, entries);
-    this.#shared?.finish(ended);
+    const record = async (): Promise<void> => {
+      this.#records.update(ended, entries);
+      this.#shared?.finish(ended);
+    };
+    // On a full disk it would be under way until the next restart.
+    await record().catch(() => background.retry(`record the end of the build ${build.id}`, record));
     await this.#parts.pools.trim();
   }
 

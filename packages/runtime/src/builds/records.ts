@@ -63,12 +63,6 @@ export class BuildRecords {
     return JSON.parse(this.#database.get<{ log: string }>("select log from builds where id = ?", id)?.log ?? "[]");
   }
 
-  insert(build: BuildInfo): void {
-    const { id, template, status, createdAt } = build;
-    const sql = "insert into builds (id, template, status, created_at, body) values (?, ?, ?, ?, ?)";
-    this.#database.run(sql, id, template, status, createdAt, JSON.stringify(build));
-  }
-
   /** Does nothing if the record was deleted. */
   update(build: BuildInfo, log: readonly BuildLogEntry[] = []): void {
     const sql = "update builds set status = ?, body = ?, log = ? where id = ?";
@@ -77,9 +71,10 @@ export class BuildRecords {
 
   /** Adds or replaces a record, and leaves its log. */
   put(build: BuildInfo): void {
-    const sql = "update builds set status = ?, body = ? where id = ?";
-    if (this.get(build.id)) this.#database.run(sql, build.status, JSON.stringify(build), build.id);
-    else this.insert(build);
+    const { id, template, status, createdAt } = build;
+    const sql = `insert into builds (id, template, status, created_at, body) values (?, ?, ?, ?, ?)
+      on conflict (id) do update set status = excluded.status, body = excluded.body`;
+    this.#database.run(sql, id, template, status, createdAt, JSON.stringify(build));
   }
 
   /** The IDs of a cluster's builds. */

@@ -3,11 +3,13 @@ import { Readable } from "node:stream";
 import { gzipSync } from "node:zlib";
 import * as fc from "fast-check";
 import { expect, test } from "vitest";
+import { liveHeapBytes } from "../../oci-lazy/test/support/heap.ts";
 import { directory, file, hardlink, symlink, tar } from "../../oci-lazy/test/support/tar.ts";
 import { archiveEntries } from "../src/builds/copy/archive.ts";
 import { wildcardPattern } from "../src/builds/copy/wildcards.ts";
 import { Lines } from "../src/builds/lines.ts";
 import { BuildLog } from "../src/builds/log.ts";
+import { settingsAfter } from "../src/builds/steps.ts";
 import { expandVariables } from "../src/builds/variables.ts";
 
 async function pathsIn(archive: Buffer, sources = ["."]): Promise<string[]> {
@@ -67,9 +69,23 @@ test.for([
   expect(wildcardPattern(pattern).test(name)).toBe(matches);
 });
 
+test("a pattern that is longer than a name is refused", () => {
+  expect(() => wildcardPattern(`*[${"a".repeat(4000)}]`)).toThrow(/over 255 characters/);
+});
+
 test("a variable's value expands other variables, and runs nothing", () => {
   const text = "$A:${A}b:${B:-c}:${A:+d}:${B:+e}:\\$A:$(id):$B";
-  expect(expandVariables(text, new Map([["A", "a"]]))).toBe("a:ab:c:d::$A:$(id):");
+  expect(expandVariables([["X", text]], new Map([["A", "a"]]))).toEqual([["X", "a:ab:c:d::$A:$(id):"]]);
+});
+
+test.for([
+  ["one value of gigabytes", 1, "$A".repeat(50_000)],
+  ["values that are gigabytes together", 1000, "${B:-$A$A$A$A$A}".repeat(10)],
+  ["too many", 2000, ""],
+] as const)("variables are refused before they are made: %s", ([, count, value]) => {
+  const settings = { env: { A: "a".repeat(100_000) }, buildEnv: {}, user: "", workingDir: "" };
+  const values = Array.from({ length: count }, (_, at) => [`V${at}`, value] as const);
+  expect(() => settingsAfter("e2b", settings, { type: "env", values })).toThrow(/2000 variables, of 1 MiB/);
 });
 
 test("output becomes plain lines, wherever it is cut", () => {
@@ -85,4 +101,14 @@ test("a full log drops output, says so once, and still takes the steps", () => {
   for (let count = 0; count < 2000; count++) log.output("x".repeat(4096));
   log.say("next step");
   expect(log.entries.slice(512).map(({ level }) => level)).toEqual(["warn", "info"]);
+});
+
+test("a log keeps its lines, and not the output that they came in", () => {
+  const log = new BuildLog();
+  const lines = new Lines(log.output);
+  const before = liveHeapBytes();
+  for (let count = 0; count < 500; count++)
+    lines.add("stdout", Buffer.from(`a short line, ${count}`.padEnd(65_536, "\n")));
+  expect(liveHeapBytes() - before).toBeLessThan(8 * 2 ** 20);
+  expect(log.entries).toHaveLength(500);
 });

@@ -6,6 +6,7 @@ import type { Host } from "../machine/host.ts";
 import { DEFAULT_TEAM } from "../snapshots/details.ts";
 import { ImageLayers } from "../snapshots/image-layers.ts";
 import type { Lease } from "../store/blobs.ts";
+import { checkVariables } from "./variables.ts";
 
 const DEFAULT_MEMORY_MIB = 1024;
 const MEMORY_MIB_MIN = 128;
@@ -62,9 +63,13 @@ export function checkedShape({ vmm }: Host, shape: Shape): { cpuCount: number; m
   return { cpuCount, memoryMiB };
 }
 
-function environmentOf({ env }: ImageConfig): Record<string, string> {
-  const pairs = env.filter((pair) => pair.indexOf("=") > 0);
-  return Object.fromEntries(pairs.map((pair) => [pair.slice(0, pair.indexOf("=")), pair.slice(pair.indexOf("=") + 1)]));
+function variablesOf({ env }: ImageConfig): Record<string, string> {
+  const pairs = env.flatMap((text) => {
+    const equals = text.indexOf("=");
+    return equals > 0 ? [[text.slice(0, equals), text.slice(equals + 1)] as const] : [];
+  });
+  checkVariables(pairs);
+  return Object.fromEntries(pairs);
 }
 
 /** Converts an image, or finds it converted. `lease` pins its layers. */
@@ -101,7 +106,7 @@ export async function imageContent(
     ...shape,
     diskMiB: Math.max(diskMiB ?? 0, Math.ceil(image.virtualSize / 2 ** 20)),
     image: { source, digest: image.digest },
-    defaults: { env: environmentOf(image.config), user, workingDir },
+    defaults: { env: variablesOf(image.config), user, workingDir },
     env: {},
     disk,
     sharedDiskLayers: disk.length,

@@ -1,14 +1,18 @@
+import { z } from "zod";
+
 const OUTPUT_LINES_MAX = 20_000;
 const OUTPUT_CHARACTERS_MAX = 2 * 2 ** 20;
 const MESSAGE_CHARACTERS_MAX = 8192;
 
-export interface BuildLogEntry {
-  readonly at: number;
-  readonly level: "debug" | "info" | "warn" | "error";
-  readonly message: string;
+export const buildLogEntrySchema = z.object({
+  at: z.number(),
+  level: z.enum(["debug", "info", "warn", "error"]),
+  message: z.string(),
   /** `base`, `finalize`, or a step's number from 1. */
-  readonly step?: string;
-}
+  step: z.string().optional(),
+});
+
+export type BuildLogEntry = Readonly<z.infer<typeof buildLogEntrySchema>>;
 
 /** Only ever grows, so that a reader's offset stays right. Commands' output is dropped past a limit, and says so. */
 export class BuildLog {
@@ -19,7 +23,9 @@ export class BuildLog {
   #charactersLeft = OUTPUT_CHARACTERS_MAX;
 
   say(message: string, level: BuildLogEntry["level"] = "info"): void {
-    this.entries.push({ at: Date.now(), level, message: message.slice(0, MESSAGE_CHARACTERS_MAX), step: this.step });
+    // A copy, because a slice keeps alive all of the output that it was cut from.
+    const own = Buffer.from(message.slice(0, MESSAGE_CHARACTERS_MAX)).toString();
+    this.entries.push({ at: Date.now(), level, message: own, step: this.step });
   }
 
   readonly output = (line: string): void => {

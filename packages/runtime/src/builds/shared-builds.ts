@@ -4,24 +4,16 @@ import type { Host } from "../machine/host.ts";
 import { encodeDocument, keys, lastPart, REPOSITORY_VERSION } from "../repository/documents.ts";
 import type { Catalog } from "../snapshots/catalog.ts";
 import type { FellowListener, Fellows, LockOptions } from "./fellows.ts";
-import type { BuildLogEntry } from "./log.ts";
+import { type BuildLogEntry, buildLogEntrySchema } from "./log.ts";
 import type { BuildInfo, BuildRecords } from "./records.ts";
 
 const LOG_MS = 1000;
+/** Its record may not have been heard of here yet. */
+const UNCLAIMED_LOG_MS = 3600_000;
 const REFRESH_WAIT_MS = 5000;
 const ORPHANED = "The node that ran the build is gone. Build again: the steps that had finished are cached.";
 
-const logSchema = z.object({
-  version: z.literal(REPOSITORY_VERSION),
-  entries: z.array(
-    z.object({
-      at: z.number(),
-      level: z.enum(["debug", "info", "warn", "error"]),
-      message: z.string(),
-      step: z.string().optional(),
-    }),
-  ),
-});
+const logSchema = z.object({ version: z.literal(REPOSITORY_VERSION), entries: z.array(buildLogEntrySchema) });
 
 interface Parts {
   readonly host: Host;
@@ -139,7 +131,7 @@ export class SharedBuilds implements FellowListener {
     const logs = await objects.list(keys.buildLog(""));
     await this.catchUp();
     for (const { key, modifiedAt } of logs) {
-      if (!records.get(lastPart(key)) && Date.now() - modifiedAt > 3600_000) await objects.delete(key);
+      if (!records.get(lastPart(key)) && Date.now() - modifiedAt > UNCLAIMED_LOG_MS) await objects.delete(key);
     }
   }
 }

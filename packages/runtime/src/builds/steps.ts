@@ -8,13 +8,12 @@ import type { SpawnOptions } from "../guest/spawn.ts";
 import { ensureUser, provision } from "./accounts.ts";
 import { commandFailed, runCommand } from "./commands.ts";
 import type { Entry } from "./copy/entry.ts";
-import { writeEntries } from "./copy/writer.ts";
+import { isDirectory, writeEntries } from "./copy/writer.ts";
 import type { Action, CopyStep, Dialect, RunStep } from "./plan.ts";
-import { expandVariables } from "./variables.ts";
+import { checkVariables, expandVariables } from "./variables.ts";
 
 /** It is no part of the disk. */
 const SCRIPT_PATH = "/dev/shm/varve-script";
-const VARIABLES_CHARACTERS_MAX = 2 ** 20;
 
 export interface Settings extends ProcessDefaults {
   /** Variables that the template's sandboxes do not get. */
@@ -52,13 +51,12 @@ export function settingsAfter(dialect: Dialect, settings: Settings, action: Acti
   const { user } = spawnOptionsOf(dialect, settings);
   const account = { name: user, home: user === "root" ? "/root" : `/home/${user}`, uid: 0, gid: 0, groups: [] };
   const known = new Map(Object.entries(environmentOf(account, settings, settings.buildEnv)));
-  for (const [name, value] of action.values) {
+  for (const [name, value] of dialect === "docker" ? action.values : expandVariables(action.values, known)) {
     buildEnv.delete(name);
     const lasts = dialect === "docker" || name === "VARVE_INIT";
-    (lasts ? env : buildEnv).set(name, dialect === "docker" ? value : expandVariables(value, known));
+    (lasts ? env : buildEnv).set(name, value);
   }
-  if ([...env, ...buildEnv].flat().join().length > VARIABLES_CHARACTERS_MAX)
-    throw new RuntimeError("BAD_REQUEST", "A template's variables may add up to 1 MiB.");
+  checkVariables([...env, ...buildEnv]);
   return { ...settings, env: Object.fromEntries(env), buildEnv: Object.fromEntries(buildEnv) };
 }
 
@@ -102,8 +100,7 @@ export async function perform(context: StepContext, action: DiskAction): Promise
   else {
     const { cwd, user } = spawnOptionsOf(dialect, settings);
     await guest.files.makeDirectory(cwd, (await guest.user(user)).account);
-    const { kind, link } = await guest.files.stat(cwd);
-    if ((link?.status?.kind ?? kind) !== "directory")
+    if (!(await isDirectory(guest, cwd)))
       throw new RuntimeError("BAD_REQUEST", `${cwd} is there already, and is no directory.`);
   }
   return [];

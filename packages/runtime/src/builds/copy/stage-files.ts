@@ -36,11 +36,10 @@ class StageFiles {
   async matches(source: string): Promise<string[]> {
     let paths = ["/"];
     for (const part of posix.resolve("/", source).split("/").filter(Boolean)) {
+      const pattern = hasWildcard(part) ? wildcardPattern(part) : undefined;
       const next: string[] = [];
       for (const path of paths) {
-        const names = hasWildcard(part) ? await this.#namesIfAny(path) : undefined;
-        const pattern = wildcardPattern(part);
-        for (const name of names?.filter((name) => pattern.test(name)) ?? [part]) {
+        for (const name of pattern ? (await this.#namesIfAny(path)).filter(pattern.test) : [part]) {
           this.#budget.spend(0);
           next.push(posix.join(path, name));
         }

@@ -1,24 +1,40 @@
+import { cannotCopy, shown } from "./entry.ts";
+
+/** As long as a name may be. */
+const PATTERN_CHARACTERS_MAX = 255;
+
+type Part = "*" | ((character: string) => boolean);
+
 export const hasWildcard = (text: string): boolean => /[*?[]/.test(text);
+
+function partOf(text: string): Part {
+  if (text === "*") return text;
+  if (text === "?") return () => true;
+  if (!text.startsWith("[") || text === "[") {
+    const literal = text.replace(/^\\(?=.)/s, "");
+    return (character) => character === literal;
+  }
+  const negated = text[1] === "^";
+  const ranges = [...text.slice(negated ? 2 : 1, -1).matchAll(/\\?(.)(?:-\\?(.))?/gsu)];
+  return (character) => ranges.some(([, low, high = low]) => low <= character && character <= high) !== negated;
+}
 
 /** Matches one name as Docker does: `*`, `?`, `[a-z]` and `[^a-z]`. It never backtracks further than the last `*`. */
 export function wildcardPattern(text: string): { test(name: string): boolean } {
-  const parts = text.match(/\\.|\[\^?(?:\\.|[^\]\\])+\]|./gsu) ?? [];
-  const accepts = (part: string, character: string): boolean => {
-    if (!part.startsWith("[") || part === "[") return part === "?" || part.replace(/^\\(?=.)/s, "") === character;
-    const negated = part[1] === "^";
-    const ranges = part.slice(negated ? 2 : 1, -1).matchAll(/\\?(.)(?:-\\?(.))?/gsu);
-    return ranges.some(([, low, high = low]) => low <= character && character <= high) !== negated;
-  };
+  if (text.length > PATTERN_CHARACTERS_MAX)
+    throw cannotCopy(`The pattern ${shown(text)} has over ${PATTERN_CHARACTERS_MAX} characters for one name.`);
+  const parts = (text.match(/\\.|\[\^?(?:\\.|[^\]\\])+\]|./gsu) ?? []).map(partOf);
   const test = (name: string): boolean => {
     const characters = [...name];
-    let [at, part, star, starAt] = [0, 0, -1, 0];
+    let [at, next, star, starAt] = [0, 0, -1, 0];
     while (at < characters.length) {
-      if (parts[part] === "*") [star, starAt] = [part++, at];
-      else if (part < parts.length && accepts(parts[part], characters[at])) [at, part] = [at + 1, part + 1];
-      else if (star >= 0) [at, part] = [++starAt, star + 1];
+      const part = parts.at(next);
+      if (part === "*") [star, starAt] = [next++, at];
+      else if (part?.(characters[at])) [at, next] = [at + 1, next + 1];
+      else if (star >= 0) [at, next] = [++starAt, star + 1];
       else return false;
     }
-    return parts.slice(part).every((rest) => rest === "*");
+    return parts.slice(next).every((rest) => rest === "*");
   };
   return { test };
 }

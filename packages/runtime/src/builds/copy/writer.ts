@@ -27,7 +27,8 @@ function timesOf({ modifiedAt }: Entry): Buffer {
   return longs(...time, ...time);
 }
 
-async function isDirectory(guest: Guest, path: string): Promise<boolean> {
+/** A link to one counts. */
+export async function isDirectory(guest: Guest, path: string): Promise<boolean> {
   try {
     const { kind, link } = await guest.files.stat(path);
     return (link?.status?.kind ?? kind) === "directory";

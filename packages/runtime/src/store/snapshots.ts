@@ -101,12 +101,13 @@ export class Snapshots {
 
   /** A team's published templates, newest first. */
   withRecipe(team: string, recipe: string): SnapshotRecord[] {
-    const clause = "where recipe = ? and team = ? and durability = 'published' order by created_at desc";
+    const clause =
+      "where kind = 'template' and recipe = ? and team = ? and durability = 'published' order by created_at desc";
     return this.#select(clause, recipe, team);
   }
 
   ofBuild(buildId: string): SnapshotRecord | undefined {
-    return this.#select("where details ->> 'buildId' = ?", buildId)[0];
+    return this.#select("where kind = 'template' and details ->> 'buildId' = ?", buildId)[0];
   }
 
   unpublished(): SnapshotRecord[] {

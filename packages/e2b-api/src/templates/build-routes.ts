@@ -7,7 +7,7 @@ import type { Caller } from "../keys/caller.ts";
 import { claimName, startingPoint, teamOfName, usableTemplate } from "../keys/names.ts";
 import { ownBuild, templateNamed, unlessNotFound } from "./lookup.ts";
 import { inspectionSchema, planOf, sdkPlanSchema, stagedPlanSchema } from "./plans.ts";
-import { aliasOf, LOG_LEVELS, listed, listedSchema, logEntry, logEntrySchema, statusSchema } from "./views.ts";
+import { aliasOf, LOG_LEVELS, listed, listedSchema, logEntry, logEntrySchema, statusSchema, texts } from "./views.ts";
 
 const PLAN_BYTES_MAX = 8 * 2 ** 20;
 const LOG_PAGE_MAX = 1000;
@@ -24,7 +24,7 @@ const registrationSchema = z.object({
   minFreeDiskMb: z.int().min(0).nullish(),
   diskSizeMB: z.int().nullish().describe("The disk's whole size"),
 });
-const registeredSchema = listedSchema.extend({ tags: z.array(z.string()) });
+const registeredSchema = listedSchema.extend({ tags: texts });
 const logFields = {
   limit: z.coerce.number().int().min(0).max(LOG_PAGE_MAX).default(100),
   level: z.enum(LOG_LEVELS).default("debug"),
@@ -102,7 +102,6 @@ export function addBuildRoutes(api: Api, runtime: Runtime): void {
     },
   );
 
-  const texts = z.array(z.string());
   const inspectedSchema = z.object({
     template: z.string().optional(),
     env: texts,

@@ -12,7 +12,7 @@ const text = z
   .regex(/^[^\0]*$/, "may not hold a NUL")
   .refine((it) => Buffer.byteLength(it) <= ARGUMENT_BYTES_MAX, "may have 120,000 bytes. Put long text in a file");
 const path = text.min(1).max(4095);
-const secret = z.string().max(65_536);
+export const secret = z.string().max(65_536);
 
 export const archiveKey = z.string().regex(/^[\w-]{1,128}$/, "has 1 to 128 letters, digits, dashes and underscores");
 export const imageName = z.string().min(1).max(4096);
@@ -134,4 +134,4 @@ export const stagedPlanSchema = z.object({
   force: z.boolean().optional(),
 });
 
-export const inspectionSchema = z.object({ from: z.string().min(1).max(4096), login: loginSchema.optional() });
+export const inspectionSchema = z.object({ from: imageName, login: loginSchema.optional() });

@@ -15,12 +15,11 @@ import {
   visibleTemplate,
 } from "./lookup.ts";
 import { addUploadRoutes } from "./upload-routes.ts";
-import { buildIdOf, listed, listedSchema, withBuilds, withBuildsSchema } from "./views.ts";
+import { buildIdOf, listed, listedSchema, texts, withBuilds, withBuildsSchema } from "./views.ts";
 import { addWarmRoutes } from "./warm-routes.ts";
 
 const params = z.object({ templateID: reference });
 const tagList = z.array(reference).min(1).max(100);
-const texts = z.array(z.string());
 
 /** A tag may come as `name:tag`. */
 const bareTag = (tag: string): string => tag.slice(tag.lastIndexOf(":") + 1).toLowerCase();

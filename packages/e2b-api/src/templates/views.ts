@@ -9,7 +9,7 @@ import type { Template } from "./lookup.ts";
 
 export const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;
 
-const texts = z.array(z.string());
+export const texts = z.array(z.string());
 export const statusSchema = z.enum(["waiting", "building", "ready", "error"]);
 const resources = { cpuCount: z.int(), memoryMB: z.int(), diskSizeMB: z.int(), envdVersion: z.string() };
 

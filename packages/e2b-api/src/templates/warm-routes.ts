@@ -3,9 +3,7 @@ import type { Api, RouteContext } from "../control/api.ts";
 import { HttpError, movedTo } from "../control/errors.ts";
 import { reference } from "../control/requests.ts";
 import { startingPoint } from "../keys/names.ts";
-import { imageName } from "./plans.ts";
-
-const secret = z.string().max(65_536);
+import { imageName, secret } from "./plans.ts";
 
 const requestSchema = z
   .object({

@@ -4,7 +4,7 @@ import { PATH_SIZE_MAX } from "../ext4/volume.ts";
 import type { Metadata, WritableVolume } from "../ext4/writable-volume.ts";
 import { shownPath } from "../tar/header.ts";
 import type { EntryType, TarEntry, TarReader } from "../tar/reader.ts";
-import { type Directory, Tree } from "./tree.ts";
+import { type Directory, limit, Tree } from "./tree.ts";
 
 const WHITEOUT = ".wh.";
 const OPAQUE = ".wh..wh..opq";
@@ -135,8 +135,4 @@ function aboutEntry(error: unknown, { path }: TarEntry): unknown {
 
 function invalid(what: string): ImageError {
   return new ImageError("IMAGE_INVALID", what);
-}
-
-function limit(what: string): ImageError {
-  return new ImageError("IMAGE_LIMIT", what);
 }

@@ -1,4 +1,3 @@
-import { createHash, type Hash } from "node:crypto";
 import { readSync } from "node:fs";
 import { LayerWriter, type WrittenLayer } from "@varve/overlaybd";
 import { ImageError } from "../errors.ts";
@@ -7,6 +6,7 @@ import type { Device } from "../ext4/volume.ts";
 import { WritableVolume } from "../ext4/writable-volume.ts";
 import { exitIfOrphaned } from "../jobs/channel.ts";
 import type { ConvertRequest } from "../jobs/protocol.ts";
+import { algorithmOf, Meter } from "../oci/content.ts";
 import { type TarInput, TarReader } from "../tar/reader.ts";
 import { applyLayer } from "./apply.ts";
 
@@ -21,7 +21,7 @@ export async function convertLayer(request: ConvertRequest, below: Device | unde
   const volume = below
     ? WritableVolume.open(device)
     : WritableVolume.format(device, request.initialGroups, Buffer.from(uuid.replaceAll("-", ""), "hex"));
-  const input = new StandardInput(diffId.split(":")[0], request.tarSizeMax);
+  const input = new StandardInput(algorithmOf(diffId), request.tarSizeMax);
   const tar = new TarReader(input);
   applyLayer(volume, tar, () => input.checkSize(tar.position + tar.remaining));
   const digest = input.finish();
@@ -44,17 +44,14 @@ export async function convertLayer(request: ConvertRequest, below: Device | unde
 
 /** Hashes and counts all that it reads. */
 class StandardInput implements TarInput {
-  readonly #algorithm: string;
-  readonly #hash: Hash;
+  readonly #meter: Meter;
   readonly #sizeMax: number;
   readonly #buffer = Buffer.allocUnsafe(BUFFER_SIZE);
   #start = 0;
   #end = 0;
-  #size = 0;
 
   constructor(algorithm: string, sizeMax: number) {
-    this.#algorithm = algorithm;
-    this.#hash = createHash(algorithm);
+    this.#meter = new Meter(algorithm);
     this.#sizeMax = sizeMax;
   }
 
@@ -81,15 +78,14 @@ class StandardInput implements TarInput {
   /** Reads to the end, and gives the digest. */
   finish(): string {
     this.skip(Infinity);
-    return `${this.#algorithm}:${this.#hash.digest("hex")}`;
+    return this.#meter.digest;
   }
 
   #refill(): boolean {
     this.#start = 0;
     this.#end = readSync(0, this.#buffer);
-    this.#size += this.#end;
-    this.checkSize(this.#size);
-    this.#hash.update(this.#buffer.subarray(0, this.#end));
+    this.#meter.add(this.#buffer.subarray(0, this.#end));
+    this.checkSize(this.#meter.size);
     return this.#end > 0;
   }
 }

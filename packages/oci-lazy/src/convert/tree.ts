@@ -197,6 +197,6 @@ export class Tree {
   }
 }
 
-function limit(what: string): ImageError {
+export function limit(what: string): ImageError {
   return new ImageError("IMAGE_LIMIT", what);
 }

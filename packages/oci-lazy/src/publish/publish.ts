@@ -13,6 +13,7 @@ import { parsePlatform } from "../oci/platform.ts";
 import { refuseSizeOfConverted, traceOf } from "../prepare.ts";
 import { parseImageReference } from "../reference.ts";
 import { openSource } from "../sources/open.ts";
+import { EMPTY_CONFIG } from "./chunk-tables.ts";
 import { openDestination } from "./destination.ts";
 import { outgoingLayer, writeImage } from "./write-image.ts";
 
@@ -73,7 +74,7 @@ export async function convertImage(
   }
 
   // A wrong name or login should show before a long conversion, not after it.
-  await target.has(contentOf(Buffer.from("{}")));
+  await target.has(contentOf(EMPTY_CONFIG));
   const scratch = async (): Promise<string> =>
     cleanup.use(await mkdtempDisposable(join(tmpdir(), "varve-layers-"))).path;
   const store =

@@ -4,7 +4,7 @@ import { Batch, structure } from "../guest/batch.ts";
 import type { Channel } from "../guest/channel.ts";
 import type { ProcessDefaults } from "../guest/defaults.ts";
 import type { Guest } from "../guest/guest.ts";
-import { SYS } from "../guest/linux.ts";
+import { STAT_BYTES, SYS } from "../guest/linux.ts";
 import { setHostname } from "../guest/machine.ts";
 
 const INIT_VARIABLE = "VARVE_INIT";
@@ -12,7 +12,6 @@ const INIT_LINK = "/run/varve/init";
 const SYSTEMD_PATHS = ["/lib/systemd/systemd", "/usr/lib/systemd/systemd"];
 const SYS_KILL = 62;
 const SIGUSR1 = 10;
-const STAT_BYTES = 144;
 /** Services that take longer go on starting, and a template's ready command can wait for them. */
 const START_MS = 90_000;
 

@@ -4,7 +4,7 @@ import { codeOf, messageOf } from "@varve/runtime/internal";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
 import type { ClusterAccess } from "../access.ts";
-import { type CallAnswer, type CallName, type CallRequest, NodeClient } from "../node/calls.ts";
+import { type CallAnswer, type CallName, type CallRequest, NodeClient } from "../calls.ts";
 import type { KnownNode, Scheduler } from "../scheduler/scheduler.ts";
 import { Upstream } from "./upstream.ts";
 
@@ -13,8 +13,6 @@ const TICK_MS = 1000;
 const CALL_MS = 3000;
 const CALLED_NODES_MAX = 3;
 const CONCURRENT_CALLS = 256;
-
-export const NONE: ReadonlySet<string> = new Set();
 
 export interface Member {
   readonly id: string;
@@ -73,7 +71,7 @@ export class Fleet implements AsyncDisposable {
   }
 
   /** One of the fittest nodes. All gateways give the same one for the same `affinity`. */
-  async any(failed: ReadonlySet<string> = NONE, affinity?: string): Promise<Upstream> {
+  async any(failed: ReadonlySet<string>, affinity?: string): Promise<Upstream> {
     const untried = (): Member[] => this.members.filter(({ id, upstream }) => upstream && !failed.has(id));
     if (!untried().some(({ id }) => this.isSound(id))) await this.refresh();
     const all = untried();

@@ -6,8 +6,8 @@ import { codeOf, messageOf } from "@varve/runtime/internal";
 import type { Logger } from "pino";
 import { ZodError } from "zod";
 import { TOKEN_HEADER, WRONG_TOKEN } from "../access.ts";
-import type { Peers } from "../peers/index.ts";
-import { CALLS, CALLS_PATH, type CallAnswer, type CallName, type CallRequest } from "./calls.ts";
+import { CALLS, CALLS_PATH, type CallAnswer, type CallName, type CallRequest } from "../calls.ts";
+import type { Peers } from "../peers/join.ts";
 import type { Seat } from "./seat.ts";
 
 const BODY_BYTES_MAX = 1 << 20;

@@ -2,9 +2,9 @@ import type { Runtime } from "@varve/runtime";
 import { type Background, type ForkShare, messageOf } from "@varve/runtime/internal";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
+import type { NodeClient } from "../calls.ts";
 import { LAYERS, LOADS, type Needs, NODES } from "../records.ts";
 import { Placer } from "../scheduler/placement.ts";
-import type { NodeClient } from "./calls.ts";
 import type { Seat } from "./seat.ts";
 
 /** A smaller fork is quicker on one node, where its children share memory and nothing is uploaded. */

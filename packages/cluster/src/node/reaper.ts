@@ -2,7 +2,7 @@ import type { Runtime } from "@varve/runtime";
 import type { Background } from "@varve/runtime/internal";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
-import { absent, put, remove, unchanged } from "../etcd/etcd.ts";
+import { absent, type Condition, put, remove, unchanged } from "../etcd/etcd.ts";
 import { Mirror } from "../etcd/mirror.ts";
 import {
   BINDINGS,
@@ -63,8 +63,10 @@ export class Reaper implements AsyncDisposable {
     const [nodes, members] = [this.#nodes.values, this.#members.values];
     const leavesItToOthers = this.#parts.isDraining() && nodes.values().some((node) => !node.draining);
     // Time without etcd does not count, since the others were probably without it too.
-    if (!seat.connected || !seat.taken || !this.#nodes.listed) this.#dueAt.clear();
-    if (!seat.connected || !seat.taken || !this.#nodes.listed) return;
+    if (!seat.connected || !seat.taken || !this.#nodes.listed) {
+      this.#dueAt.clear();
+      return;
+    }
     for (const id of this.#dueAt.keys()) if (!members.has(id)) this.#dueAt.delete(id);
     for (const [id, { timeoutMs, name, left }] of members) {
       if (nodes.has(id) || id === seat.nodeId || this.#busy.has(id) || (leavesItToOthers && !this.#taken.has(id)))
@@ -123,7 +125,7 @@ export class Reaper implements AsyncDisposable {
 
   async #takeAll(
     node: string,
-    held: ReturnType<typeof unchanged>,
+    held: Condition,
     taken: Map<string, Binding>,
     wanted: (binding: Binding) => boolean,
   ): Promise<void> {

@@ -3,7 +3,7 @@ import { Background, messageOf } from "@varve/runtime/internal";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
 import type { ClusterAccess } from "../access.ts";
-import { NodeClient } from "../node/calls.ts";
+import { NodeClient } from "../calls.ts";
 import type { Binding } from "../records.ts";
 import type { Placer } from "./placement.ts";
 import type { Discovery, KnownNode } from "./scheduler.ts";

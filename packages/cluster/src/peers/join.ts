@@ -24,8 +24,6 @@ export interface PeersOptions {
 export interface Peers extends AsyncDisposable {
   /** Takes a request if it is a peer's, and says whether it did. */
   handle(request: IncomingMessage, response: ServerResponse): boolean;
-  /** The block daemon's counts, up to 5 s old. */
-  statistics(): PeerStatistics | undefined;
 }
 
 /** Has a node share its cache, its conversions and its builds with the others. Call it before any template is made. */
@@ -55,5 +53,5 @@ export function joinPeers({ runtime, etcd, access, nodeId, logger }: PeersOption
   };
   const nodes = parts.use(new Mirror(etcd, NODES, { onChange }));
   background.every(REMINDER_MS, "tell the block daemon of its peers", tell);
-  return { handle, statistics: () => statistics, [Symbol.asyncDispose]: () => parts.disposeAsync() };
+  return { handle, [Symbol.asyncDispose]: () => parts.disposeAsync() };
 }

@@ -1,76 +1,13 @@
-// What a node does for gateways.
-import { setTimeout as sleep } from "node:timers/promises";
-import {
-  type ClusterLink,
-  type ClusterNode,
-  callerOf,
-  HttpError,
-  Keyring,
-  type KeyStore,
-  meaningsOf,
-  SandboxHttpError,
-  SignedUrl,
-  splitUrl,
-} from "@varve/e2b-api/internal";
-import type { Runtime } from "@varve/runtime";
-import type { z } from "zod";
+// What a node's API needs of the cluster: its nodes, their drains, and idempotency keys.
+import { type ClusterLink, type ClusterNode, HttpError } from "@varve/e2b-api/internal";
+import type { NodeClient } from "../calls.ts";
 import type { Etcd } from "../etcd/etcd.ts";
-import type { NodeClient } from "../node/calls.ts";
 import { LOADS, type Load, MEMBERS, NODES, type NodeRecord } from "../records.ts";
-import type { GATEWAY_CALLS } from "./calls.ts";
 import { EtcdRequestClaims } from "./request-claims.ts";
 
-const GRANT_WAIT_MS = 2000;
-const GRANT_POLL_MS = 5;
 const STATUS_MS = 3000;
 
-type Calls = typeof GATEWAY_CALLS;
-type Handlers = {
-  readonly [Name in keyof Calls]: (request: z.infer<Calls[Name]["request"]>) => Promise<z.infer<Calls[Name]["answer"]>>;
-};
-
-export function gatewayHandlers(runtime: Runtime, keys: KeyStore, serverKey: string): Handlers {
-  const keyring = new Keyring(keys, serverKey);
-  return {
-    async caller({ key, team }) {
-      try {
-        return { team: (await callerOf({ "x-api-key": key, "x-team-id": team }, keyring)).team };
-      } catch (error) {
-        if (error instanceof HttpError) return {};
-        throw error;
-      }
-    },
-    async grant({ key = "", team = "", awaited }) {
-      const stateNow = (): string => {
-        const { sandboxes, cpuCount, memoryMiB } = keys.quotas.get(team) ?? {};
-        return JSON.stringify([keys.keys.has(key), sandboxes, cpuCount, memoryMiB]);
-      };
-      const deadline = Date.now() + GRANT_WAIT_MS;
-      while (awaited !== undefined && stateNow() !== awaited && Date.now() < deadline) await sleep(GRANT_POLL_MS);
-      return { state: stateNow() };
-    },
-    async origin({ template, team }) {
-      for (const meaning of meaningsOf({ team, admin: false }, template)) {
-        const needs = await runtime.cluster.needsOfTemplate(meaning);
-        if (needs) return { needs, published: runtime.snapshots.known(meaning)?.safety.published ?? true };
-      }
-      return { published: false };
-    },
-    publish: ({ snapshot }) => runtime.cluster.share(snapshot).then(() => ({})),
-    refresh: () => runtime.cluster.refresh().then(() => ({})),
-    async signer({ method, url }) {
-      try {
-        return { sandbox: new SignedUrl(method, splitUrl(url).query).findSigner(runtime.sandboxes).id };
-      } catch (error) {
-        if (error instanceof SandboxHttpError) return {};
-        throw error;
-      }
-    },
-    volume: async (volume) => ({ node: await runtime.volumes.serverOf(volume) }),
-  };
-}
-
-export interface LinkParts {
+interface LinkParts {
   readonly nodeId: string;
   readonly etcd: Etcd;
   readonly client: NodeClient;

@@ -6,7 +6,7 @@ import { Locks } from "../src/once/locks.ts";
 const skipped = whyNoEtcd();
 
 describe.skipIf(skipped)(skipped ?? "locks", () => {
-  test("have one holder at a time, and pass on when that dies", async () => {
+  test("have one holder at a time, pass on when that dies, and outlast an outage for the patient", async () => {
     await using server = await TestEtcd.start();
     using etcd = new Etcd({ endpoints: [server.url] });
     const { signal } = new AbortController();
@@ -27,5 +27,11 @@ describe.skipIf(skipped)(skipped ?? "locks", () => {
     await expect(refused).rejects.toMatchObject({ name: "AbortError" });
     await using _taken = await new Locks(etcd, "b").take("work", { signal, onWait: () => dying[Symbol.dispose]() });
     expect(await server.etcdctl("get", "--prefix", "/varve/locks/")).toContain('"node":"b"');
+
+    await server.stop();
+    const patient = new Locks(etcd, "a").take("more", { signal, patient: true });
+    await expect(new Locks(etcd, "b").take("more", { signal })).rejects.toMatchObject({ code: "CLUSTER_UNAVAILABLE" });
+    await server.launch();
+    await using _late = await patient;
   });
 });

@@ -28,9 +28,14 @@ export interface Whole {
   readonly body: Buffer;
 }
 
-export async function wholeOf({ reply }: Answer): Promise<Whole> {
+export const cutShort = ({ node }: Answer): HttpError =>
+  new HttpError(503, `The node ${node.name} went away before it had finished its answer.`, "NODE_FAILED");
+
+export async function wholeOf(answer: Answer): Promise<Whole> {
+  const { reply } = answer;
+  const chunks = await reply.toArray().catch(() => Promise.reject(cutShort(answer)));
   const headers = endToEndHeaders(reply, (name) => name !== "content-length");
-  return { status: reply.statusCode ?? 502, headers, body: Buffer.concat(await reply.toArray()) };
+  return { status: reply.statusCode ?? 502, headers, body: Buffer.concat(chunks) };
 }
 
 export function asJson(status: number, value: unknown, headers: Record<string, string> = {}): Whole {

@@ -2,7 +2,7 @@
 import type { ClientRequest } from "node:http";
 import { createInterface } from "node:readline";
 import { HttpError, splitUrl } from "@varve/e2b-api/internal";
-import { asJson, type Exchange, type Whole, wholeOf } from "./exchange.ts";
+import { asJson, cutShort, type Exchange, type Whole, wholeOf } from "./exchange.ts";
 import type { Fleet } from "./fleet.ts";
 import { MERGES, sumOf } from "./merges.ts";
 import type { Merge } from "./routes.ts";
@@ -91,11 +91,12 @@ const TOTALS: Record<"gc" | "df", (results: never[], dryRun: boolean) => object>
 };
 
 /** Yields a job's lines, and fails if they are cut short. */
-export async function* linesOf({ reply }: Answer): AsyncGenerator<string> {
+export async function* linesOf(answer: Answer): AsyncGenerator<string> {
+  const { reply } = answer;
   const lines = createInterface({ input: reply });
   reply.once("close", () => lines.close());
   if (!reply.destroyed) yield* lines;
-  if (!reply.complete) throw new HttpError(503, "The node went away before it had finished.", "NODE_FAILED");
+  if (!reply.complete) throw cutShort(answer);
 }
 
 async function outcomeOf(answer: Answer): Promise<{ result?: object; error?: object }> {

@@ -47,7 +47,7 @@ export class NodeFront implements Front {
     const token = headers[TOKEN_HEADER];
     if (token !== undefined && !this.#parts.isToken(token)) throw new RuntimeError("FORBIDDEN", WRONG_TOKEN);
     // Layers never change, so peers are served whatever has become of etcd or of this node's place in it.
-    if (url === PEER_PATH) return;
+    if (control && url === PEER_PATH) return;
     if (!this.#parts.mayAnswer()) {
       const message = "This node is cut off from its cluster, so others may have its sandboxes. Try a gateway.";
       throw new RuntimeError("CLUSTER_UNAVAILABLE", message);

@@ -1,11 +1,11 @@
 import { type CallOptions, type Client, ConnectError, createClient } from "@connectrpc/connect";
 import { createGrpcTransport, Http2SessionManager } from "@connectrpc/connect-node";
-import { RuntimeError, type RuntimeErrorCode } from "@varve/runtime";
+import { RuntimeError } from "@varve/runtime";
 import { type ClusterAccess, TOKEN_HEADER } from "../access.ts";
 import { type Binding, bindingSchema, type Needs } from "../records.ts";
 import { Scheduler as Service } from "./gen/scheduler_pb.ts";
 import { ERROR_TRAILER } from "./grpc-server.ts";
-import type { KnownNode, Scheduler } from "./scheduler.ts";
+import { isRefusal, type KnownNode, type Scheduler } from "./scheduler.ts";
 
 /** Longer than a scheduler waits for etcd. */
 const CALL_MS = 7000;
@@ -73,12 +73,14 @@ export class RemoteScheduler implements Scheduler {
         return await call(client);
       } catch (cause) {
         const { metadata, rawMessage } = ConnectError.from(cause);
-        const code = metadata.get(ERROR_TRAILER) as RuntimeErrorCode | null;
-        // A wrong token is the operator's fault, and must not look like the client's.
-        if (code) throw new RuntimeError(code === "FORBIDDEN" ? "CLUSTER_UNAVAILABLE" : code, rawMessage);
+        const code = metadata.get(ERROR_TRAILER);
+        if (isRefusal(code)) throw new RuntimeError(code, rawMessage);
+        // Also one that answers, but lacks etcd or has another token. That must not look like the client's fault.
         if (this.#current === index) this.#current = (index + 1) % this.#remotes.length;
         if (tried + 1 < this.#remotes.length) continue;
-        const message = `The scheduler at ${url} does not answer (${rawMessage}). Running sandboxes go on. Try again when it is back.`;
+        const message = code
+          ? rawMessage
+          : `The scheduler at ${url} does not answer (${rawMessage}). Running sandboxes go on. Try again when it is back.`;
         throw new RuntimeError("CLUSTER_UNAVAILABLE", message, { cause });
       }
     }

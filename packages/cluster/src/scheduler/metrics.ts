@@ -1,10 +1,9 @@
 import { codeOf } from "@varve/runtime/internal";
 import { Gauge, Histogram, type Registry } from "prom-client";
-import type { KnownNode, Scheduler } from "./scheduler.ts";
+import { isRefusal, type KnownNode, type Scheduler } from "./scheduler.ts";
 
 const SECONDS = [0.0001, 0.0005, 0.0025, 0.01, 0.05, 0.25, 1, 5];
 const STATES = ["ready", "draining", "silent", "fenced"] as const;
-const REFUSALS = ["NODE_FULL", "SNAPSHOT_INCOMPATIBLE"];
 
 function stateOf({ fenced, alive, draining }: KnownNode): (typeof STATES)[number] {
   if (fenced) return "fenced";
@@ -38,7 +37,7 @@ export function withMetrics(scheduler: Scheduler, registry: Registry): Scheduler
       end({ outcome: "ok" });
       return result;
     } catch (error) {
-      end({ outcome: REFUSALS.includes(codeOf(error) ?? "") ? "refused" : "failed" });
+      end({ outcome: isRefusal(codeOf(error)) ? "refused" : "failed" });
       throw error;
     }
   };

@@ -12,6 +12,10 @@ export interface KnownNode {
   readonly fenced: boolean;
 }
 
+/** Whether the error's code says that no node will do, which any other scheduler would say too. */
+export const isRefusal = (code: unknown): code is "NODE_FULL" | "SNAPSHOT_INCOMPATIBLE" =>
+  code === "NODE_FULL" || code === "SNAPSHOT_INCOMPATIBLE";
+
 export interface Scheduler extends AsyncDisposable {
   /** Fails with `NODE_FULL` or `SNAPSHOT_INCOMPATIBLE` if no node will do. */
   schedule(

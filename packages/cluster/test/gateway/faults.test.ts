@@ -2,9 +2,12 @@ import { createHash, randomBytes } from "node:crypto";
 import { once } from "node:events";
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { connect } from "node:net";
+import { pino } from "pino";
 import { describe, expect, test, vi } from "vitest";
 import { selfSignedPem } from "../../../../test/support/certificate.ts";
-import { json, KEY, type Rig, startRig, TOKEN } from "./fakes.ts";
+import { RemoteScheduler } from "../../src/scheduler/grpc-client.ts";
+import { serveScheduler } from "../../src/scheduler/grpc-server.ts";
+import { FakeScheduler, json, KEY, type Rig, startRig, TOKEN } from "./fakes.ts";
 
 const ID = "s".repeat(20);
 const TO_SANDBOX = { "e2b-sandbox-id": ID, "e2b-sandbox-port": "8000" };
@@ -234,6 +237,37 @@ test.for([
   }
   expect(await (await rig.send(route)).json()).toEqual(body);
   expect(events).toEqual(expected);
+});
+
+test("a node that dies in the middle of its answer has failed, and the gateway has not", async () => {
+  await using rig = await startRig();
+  bind(rig, "a");
+  rig.nodes[0].handle = ({ socket }, response) => response.writeHead(201).write("{", () => socket.end());
+  expect(await outcome(rig.send(`POST /sandboxes/${ID}/snapshots`))).toMatchObject({
+    status: 503,
+    error_code: "NODE_FAILED",
+  });
+});
+
+test("a gateway leaves a scheduler that lacks etcd for the next, but not one that has no node to give", async () => {
+  const access = { token: TOKEN };
+  const schedulers = [new FakeScheduler([]), new FakeScheduler([])];
+  await using servers = new AsyncDisposableStack();
+  const urls: string[] = [];
+  for (const scheduler of schedulers) {
+    const options = { scheduler, access, host: "127.0.0.1", port: 0, logger: pino({ enabled: false }) };
+    urls.push(`http://127.0.0.1:${servers.use(await serveScheduler(options)).port}`);
+  }
+  await using remote = new RemoteScheduler(urls, access);
+  const place = () => remote.schedule({ memoryMiB: 1, layers: [] }, { exclude: [] });
+  await expect(place()).rejects.toMatchObject({ code: "NODE_FULL" });
+  const [spare, used] = schedulers.toSorted((a, b) => a.placements - b.placements);
+  expect([used.placements, spare.placements]).toEqual([1, 0]);
+  used.isDown = true;
+  for (let time = 0; time < 2; time++) await expect(place()).rejects.toMatchObject({ code: "NODE_FULL" });
+  expect([used.placements, spare.placements]).toEqual([2, 2]);
+  spare.isDown = true;
+  await expect(place()).rejects.toMatchObject({ code: "CLUSTER_UNAVAILABLE", message: "The scheduler is down." });
 });
 
 test("a node's certificate is checked against its own address, whatever host the client names", async () => {

@@ -16,12 +16,12 @@ export interface Context {
 /** Where Varve's own kinds take part in agent-sandbox's. Each may throw a `Problem`. */
 export interface Hooks {
   /** The ID of a snapshot that a new machine starts from, in place of the image. */
-  startFrom?(sandbox: Sandbox): Promise<string | undefined>;
+  startFrom(sandbox: Sandbox): Promise<string | undefined>;
   /** Annotations for the Sandbox of a claim that no warm one can serve. */
-  coldStart?(claim: SandboxClaim): Strings | undefined;
+  coldStart(claim: SandboxClaim): Strings | undefined;
   /**
    * Runs on each pass over a running Sandbox before its command starts, and on each pass over a claim
    * before that is called ready. A claim waits for it, so it must cost nothing where there is nothing to do.
    */
-  prepare?(sandbox: Sandbox, sandboxId: string): Promise<void>;
+  prepare(sandbox: Sandbox, sandboxId: string): Promise<void>;
 }

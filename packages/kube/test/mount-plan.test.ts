@@ -1,6 +1,7 @@
 import * as fc from "fast-check";
 import { expect, test } from "vitest";
-import { checkNothingCovered, innerOf, type Mount, planMounts, wantedMounts } from "../src/claim-volumes/plan.ts";
+import { checkNothingCovered, innerOf, planMounts, wantedMounts } from "../src/claim-volumes/plan.ts";
+import type { Mount } from "../src/varve/volumes.ts";
 
 const template = { mounts: [{ mountPath: "/data", volume: "empty", readOnly: true }, { mountPath: "/spare" }] };
 const claimAt = (mountPath: string) => ({ mounts: [{ mountPath, volume: "mine" }] });

@@ -3,7 +3,8 @@ import type { Blueprint } from "../src/kinds.ts";
 import { commandOf, expand } from "../src/pod/environment.ts";
 import { imageRequestOf } from "../src/pod/image-request.ts";
 import { covers } from "../src/pod/pull-secrets.ts";
-import { podOf, quantity } from "../src/pod/spec.ts";
+import { quantity } from "../src/pod/quantity.ts";
+import { podOf } from "../src/pod/spec.ts";
 
 const MAIN = { name: "main", image: "python:3.12" };
 const blueprint = (container: object = {}, pod: object = {}): Blueprint => ({

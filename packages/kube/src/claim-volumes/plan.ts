@@ -1,12 +1,5 @@
 import { Problem } from "../control/conditions.ts";
-
-/** As Varve's API has it. */
-export interface Mount {
-  readonly name: string;
-  readonly path: string;
-  readonly subPath?: string;
-  readonly readOnly?: boolean;
-}
+import type { Mount } from "../varve/volumes.ts";
 
 export interface VolumeSetSpec {
   readonly mounts: readonly {

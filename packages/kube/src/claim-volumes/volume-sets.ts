@@ -5,7 +5,8 @@ import { controllerOf, type Kind, type NamespacedObject } from "../control/objec
 import { CLAIM, SANDBOX, type Sandbox } from "../kinds.ts";
 import { podOf } from "../pod/spec.ts";
 import { isVarveStatus, segment, unless } from "../varve/client.ts";
-import { checkNothingCovered, innerOf, type Mount, planMounts, type VolumeSetSpec, wantedMounts } from "./plan.ts";
+import type { Mount } from "../varve/volumes.ts";
+import { checkNothingCovered, innerOf, planMounts, type VolumeSetSpec, wantedMounts } from "./plan.ts";
 
 export interface SandboxVolumeSet extends NamespacedObject {
   readonly spec: VolumeSetSpec;

@@ -1,7 +1,8 @@
 import type { Sandbox } from "../kinds.ts";
 import type { Origin } from "../varve/images.ts";
+import type { Container, Pod } from "./schema.ts";
 import { badConfig, type Sources } from "./sources.ts";
-import { CONTAINER_FIELD, type Container, type Pod, unsupported } from "./spec.ts";
+import { CONTAINER_FIELD, unsupported } from "./spec.ts";
 
 /** Varve's limit, which is nearly Linux's. It also ends variables that double each other. */
 const VALUE_BYTES_MAX = 120_000;

@@ -1,8 +1,8 @@
 import { posix } from "node:path";
 import { Readable } from "node:stream";
 import { type EnvdClient, NodeKind } from "@varve/e2b-api/envd-client";
+import type { Pod } from "./schema.ts";
 import { badConfig, type Sources } from "./sources.ts";
-import type { Pod } from "./spec.ts";
 
 const OPEN_TO_ALL = 0o777;
 

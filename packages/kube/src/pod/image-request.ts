@@ -1,5 +1,5 @@
 import type { ImageRequest } from "../varve/images.ts";
-import type { Container, Pod } from "./spec.ts";
+import type { Container, Pod } from "./schema.ts";
 
 const MIB = 2 ** 20;
 const MEMORY_MIB = { min: 128, withoutLimit: 512 };

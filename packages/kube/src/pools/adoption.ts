@@ -67,7 +67,7 @@ export class Adoption {
       });
     const template = templateOf(this.#manager, pool);
     checkMetadata(claim, template, this.#labelDomains);
-    const annotations = this.#hooks.coldStart?.(claim);
+    const annotations = this.#hooks.coldStart(claim);
     const isCold = annotations || env?.length || volumeClaimTemplates?.length || pool.metadata.deletionTimestamp;
     const warm = isCold ? undefined : await this.#takeSpare(claim, pool, template);
     if (warm) return warm;

@@ -1,10 +1,10 @@
 import type { Hooks } from "../context.ts";
 import { condition, conditionOf, isTrue } from "../control/conditions.ts";
 import { type Manager, SETTLE_MS } from "../control/manager.ts";
-import { controllerOf, keyOf } from "../control/objects.ts";
+import { keyOf } from "../control/objects.ts";
 import { ANNOTATIONS, CLAIM, POOL, SANDBOX, type Sandbox, type SandboxClaim, TEMPLATE } from "../kinds.ts";
 import type { Adoption } from "./adoption.ts";
-import { byAge, isLive, isReady, type Owned } from "./members.ts";
+import { byAge, followMembers, indexByTemplate, isLive, isReady, type Owned } from "./members.ts";
 
 /** Infinity if it never ends. */
 function endOf(claim: SandboxClaim): number {
@@ -35,9 +35,7 @@ export class ClaimReconciler {
       .index(({ metadata, spec, status }) =>
         status?.sandbox ? undefined : keyOf({ ...metadata, ...spec.warmPoolRef }),
       );
-    const poolsOf = manager
-      .watch(POOL)
-      .index(({ metadata, spec }) => keyOf({ ...metadata, ...spec.sandboxTemplateRef }));
+    const poolsOf = indexByTemplate(manager);
     const wake = (pool: string): void => {
       for (const { metadata } of waitingFor(pool)) manager.enqueue(CLAIM, metadata);
     };
@@ -46,12 +44,7 @@ export class ClaimReconciler {
     manager.watch(TEMPLATE).onChange((after) => {
       for (const { metadata } of after ? poolsOf(keyOf(after.metadata)) : []) wake(keyOf(metadata));
     });
-    manager.watch(SANDBOX).onChange((...states) => {
-      for (const sandbox of states) {
-        const owner = sandbox && controllerOf(sandbox);
-        if (owner?.kind === CLAIM.kind) manager.enqueue(CLAIM, { ...sandbox?.metadata, name: owner.name }, SETTLE_MS);
-      }
-    });
+    followMembers(manager, CLAIM);
   }
 
   async #reconcile(claim: SandboxClaim): Promise<number | undefined> {
@@ -95,7 +88,7 @@ export class ClaimReconciler {
     const sandboxID = sandbox.status?.sandboxID;
     const fields = { sandbox: { name: sandbox.metadata.name, sandboxID } };
     if (sandboxID && isReady(sandbox)) {
-      await this.#hooks.prepare?.(sandbox, sandboxID).catch(async (error) => {
+      await this.#hooks.prepare(sandbox, sandboxID).catch(async (error) => {
         await this.#manager.setStatus(CLAIM, claim, fields);
         throw error;
       });

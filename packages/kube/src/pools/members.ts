@@ -1,14 +1,22 @@
 // The Sandboxes that are made from a template, for a pool or for a claim.
 import { hash } from "node:crypto";
 import { conditionOf, isTrue, Problem } from "../control/conditions.ts";
-import type { Manager } from "../control/manager.ts";
-import { controllerOf, type NamespacedObject, type OwnerReference, type Strings } from "../control/objects.ts";
+import { type Manager, SETTLE_MS } from "../control/manager.ts";
+import {
+  controllerOf,
+  type Kind,
+  keyOf,
+  type NamespacedObject,
+  type OwnerReference,
+  type Strings,
+} from "../control/objects.ts";
 import {
   ANNOTATIONS,
   type Blueprint,
   FINALIZER,
   LABELS,
   nameHash,
+  POOL,
   SANDBOX,
   type Sandbox,
   type SandboxTemplate,
@@ -25,6 +33,20 @@ export function indexByOwner(manager: Manager): Owned {
   // With the namespace, since anyone can write another's UID into an owner reference.
   const find = manager.watch(SANDBOX).index((it) => `${it.metadata.namespace}/${controllerOf(it)?.uid}`);
   return ({ metadata: { namespace, uid } }) => find(`${namespace}/${uid}`);
+}
+
+/** Gives the pools of a template, by its key. */
+export const indexByTemplate = (manager: Manager): ((template: string) => SandboxWarmPool[]) =>
+  manager.watch(POOL).index(({ metadata, spec }) => keyOf({ ...metadata, ...spec.sandboxTemplateRef }));
+
+/** Brings an object of `kind` back whenever a Sandbox changes that it controls, or did. */
+export function followMembers(manager: Manager, kind: Kind): void {
+  manager.watch(SANDBOX).onChange((...states) => {
+    for (const sandbox of states) {
+      const owner = sandbox && controllerOf(sandbox);
+      if (owner?.kind === kind.kind) manager.enqueue(kind, { ...sandbox?.metadata, name: owner.name }, SETTLE_MS);
+    }
+  });
 }
 
 export const isLive = ({ metadata }: Sandbox): boolean => !metadata.deletionTimestamp;

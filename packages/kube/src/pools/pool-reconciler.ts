@@ -1,11 +1,13 @@
 import { condition, conditionOf, isTrue } from "../control/conditions.ts";
-import { type Manager, SETTLE_MS } from "../control/manager.ts";
-import { type Condition, controllerOf, keyOf, ownedBy } from "../control/objects.ts";
+import type { Manager } from "../control/manager.ts";
+import { type Condition, keyOf, ownedBy } from "../control/objects.ts";
 import { LABELS, nameHash, POOL, SANDBOX, type Sandbox, type SandboxWarmPool, TEMPLATE } from "../kinds.ts";
 import {
   blueprintOf,
   byAge,
   checkTemplate,
+  followMembers,
+  indexByTemplate,
   isLive,
   isOnItsWay,
   isReady,
@@ -49,19 +51,12 @@ export class PoolReconciler {
 
   register(): void {
     const manager = this.#manager;
-    const ofTemplate = manager
-      .watch(POOL)
-      .index(({ metadata, spec }) => keyOf({ ...metadata, ...spec.sandboxTemplateRef }));
+    const ofTemplate = indexByTemplate(manager);
     manager.reconcile(POOL, (pool) => this.#reconcile(pool));
     manager.watch(TEMPLATE).onChange((after, before) => {
       for (const pool of ofTemplate(keyOf((after ?? before)?.metadata ?? {}))) manager.enqueue(POOL, pool.metadata);
     });
-    manager.watch(SANDBOX).onChange((...states) => {
-      for (const sandbox of states) {
-        const owner = sandbox && controllerOf(sandbox);
-        if (owner?.kind === POOL.kind) manager.enqueue(POOL, { ...sandbox?.metadata, name: owner.name }, SETTLE_MS);
-      }
-    });
+    followMembers(manager, POOL);
   }
 
   async #reconcile(pool: SandboxWarmPool): Promise<number | undefined> {

@@ -4,8 +4,8 @@ import type { Condition } from "../control/objects.ts";
 import { type ContainerStatus, SANDBOX, type Sandbox } from "../kinds.ts";
 import { commandOf, environmentOf } from "../pod/environment.ts";
 import { filesOf, writeFiles } from "../pod/files.ts";
+import type { Pod } from "../pod/schema.ts";
 import { Sources } from "../pod/sources.ts";
-import type { Pod } from "../pod/spec.ts";
 import { imageConfigOf, type Machine } from "../varve/machines.ts";
 import { type Exit, Run } from "./run.ts";
 

@@ -6,8 +6,8 @@ import { environmentOf } from "../pod/environment.ts";
 import { filesOf } from "../pod/files.ts";
 import { imageRequestOf } from "../pod/image-request.ts";
 import { type Network, networkOf, UNMANAGED } from "../pod/network.ts";
+import type { Pod } from "../pod/schema.ts";
 import { Sources } from "../pod/sources.ts";
-import type { Pod } from "../pod/spec.ts";
 import { isVarveStatus, VarveError } from "../varve/client.ts";
 import { checkedUser, type Origin } from "../varve/images.ts";
 import { attemptOf, type Machines } from "../varve/machines.ts";
@@ -64,7 +64,7 @@ export async function launch(
       "TemplateNotFound",
       `The SandboxTemplate "${templateNameOf(sandbox)}" has its network policy, and is gone.`,
     );
-  const snapshot = await hooks.startFrom?.(sandbox);
+  const snapshot = await hooks.startFrom(sandbox);
   const origin = await originOf(context, snapshot, sandbox, pod);
   if (!origin) return undefined;
   const sources = new Sources(manager.kube, namespace);

@@ -3,7 +3,8 @@ import { type IncomingMessage, request } from "node:http";
 import { setTimeout as sleep } from "node:timers/promises";
 import { connect as connectTls } from "node:tls";
 import { Code, ConnectError, type EnvdClient, exitCodeOf } from "@varve/e2b-api/envd-client";
-import { type Container, type Probe, portOf } from "../pod/spec.ts";
+import type { Container, Probe } from "../pod/schema.ts";
+import { portOf } from "../pod/spec.ts";
 
 async function exec(
   envd: EnvdClient,

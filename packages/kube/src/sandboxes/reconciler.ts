@@ -88,7 +88,7 @@ export class SandboxReconciler {
     await this.#machines.keepRunning(machine);
     if (!obeys) await this.#machines.restrict(machine, egress);
     const pod = podOf(sandbox.spec);
-    await this.#hooks.prepare?.(sandbox, machine.sandboxID);
+    await this.#hooks.prepare(sandbox, machine.sandboxID);
     const { container, ready, finished, waitMs } = await this.#containers.advance(sandbox, pod, machine);
     // Like a finished pod it then takes no room. Unlike one it keeps its files.
     if (finished) await this.#machines.pause({ ...machine, state: "running" });

@@ -8,7 +8,7 @@ import {
   Signal,
 } from "@varve/e2b-api/envd-client";
 import type { Environment } from "../pod/environment.ts";
-import type { Container, Pod } from "../pod/spec.ts";
+import type { Container, Pod } from "../pod/schema.ts";
 import { verdictsOf } from "./probes.ts";
 
 /** By it a later controller, or one that starts a sandbox from a snapshot, finds the command running. */

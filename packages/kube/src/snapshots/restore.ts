@@ -6,7 +6,7 @@ import { SNAPSHOT } from "./kinds.ts";
 const ANNOTATION = "varve.dev/snapshot";
 
 /** Starts what has the annotation from that SandboxSnapshot. */
-export function restoreHooks(context: Context): Hooks {
+export function restoreHooks(context: Context): Omit<Hooks, "prepare"> {
   followAnnotation(context, ANNOTATION, SNAPSHOT);
   return {
     async startFrom(sandbox) {

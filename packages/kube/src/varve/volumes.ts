@@ -1,15 +1,16 @@
 // A Sandbox's volumeClaimTemplates, as Varve's volumes. They outlive its machines, and end with it.
 import type { Sandbox } from "../kinds.ts";
-import type { Pod } from "../pod/spec.ts";
+import type { Pod } from "../pod/schema.ts";
 import { segment, unless, type VarveClient } from "./client.ts";
 
 const SIZE_MIB_MIN = 128;
 
+/** As Varve's API has it. */
 export interface Mount {
   readonly name: string;
   readonly path: string;
   readonly subPath?: string;
-  readonly readOnly: boolean;
+  readonly readOnly?: boolean;
 }
 
 const suffixOf = ({ metadata }: Sandbox): string => `-${metadata.uid}`;

@@ -62,6 +62,7 @@ test("a volume may lie beside or inside the container's own mounts, but not over
   const check = (path: string) => () => checkNothingCovered([{ name: "v", path }], ["/work/.creds/"]);
   for (const path of ["/work", "/work/.creds"]) expect(check(path)).toThrow(/would cover .*\.creds/);
   for (const path of ["/wor", "/work/.creds2", "/work/.creds/more"]) expect(check(path)).not.toThrow();
+  expect(() => checkNothingCovered([{ name: "v", path: "/a/b" }], ["/a//./b/c"])).toThrow("would cover");
 });
 
 test("inner mounts are cleared from the deepest up", () => {

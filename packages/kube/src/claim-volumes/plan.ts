@@ -1,3 +1,4 @@
+import { posix } from "node:path";
 import { Problem } from "../control/conditions.ts";
 import type { Mount } from "../varve/volumes.ts";
 
@@ -34,7 +35,7 @@ const isInside = (inner: Mount, outer: Mount): boolean => inner.path.startsWith(
 /** The container's files are written after the mounts, and a Secret must not end up in a volume that outlives it. */
 export function checkNothingCovered(mounts: readonly Mount[], containerPaths: readonly string[]): void {
   for (const { path } of mounts) {
-    const covered = containerPaths.find((other) => `${other}/`.startsWith(`${path}/`));
+    const covered = containerPaths.find((other) => posix.normalize(`${other}/`).startsWith(`${path}/`));
     if (covered) throw new Problem("MountNotAllowed", `A volume at ${path} would cover the container's ${covered}.`);
   }
 }

@@ -9,10 +9,11 @@ import { NetworkNamespace } from "@varve/native";
 import { Sandbox } from "e2b";
 import { afterAll, beforeAll, describe, expect, onTestFailed, test, vi } from "vitest";
 import { containerOf, DEPLOY, probesOf, processOf, renderChart } from "./support/chart.ts";
-import { TestEtcd, whyNoEtcd } from "./support/etcd.ts";
-import { BUCKET, Minio, whyNoMinio } from "./support/minio.ts";
+import { TestEtcd } from "./support/etcd.ts";
+import { BUCKET, Minio } from "./support/minio.ts";
 import { entering, HOST, shell, TestNetwork } from "./support/network.ts";
 import { VARVE } from "./support/run.ts";
+import { whyMissing } from "./support/tools.ts";
 
 const PODS = "10.77.0";
 const HUB = `${PODS}.1`;
@@ -32,7 +33,9 @@ interface Pod {
   exec(script: string): Promise<string>;
 }
 
-describe.skipIf(whyNoEtcd() ?? whyNoMinio())("the chart's pods", () => {
+const skipped = whyMissing("etcd", "minio", "helm");
+
+describe.skipIf(skipped)(skipped ?? "the chart's pods", () => {
   const resources = new AsyncDisposableStack();
   let network: TestNetwork;
   let minio: Minio;

@@ -2,16 +2,16 @@ import { join } from "node:path";
 import type { V1Container, V1PodSpec } from "@kubernetes/client-node";
 import { parseAllDocuments } from "yaml";
 import { type Outcome, run } from "./run.ts";
+import { tool } from "./tools.ts";
 
 export const DEPLOY = join(import.meta.dirname, "../../deploy");
-const CHART = join(DEPLOY, "helm/varve");
-const HELM = join(process.env.VARVE_CACHE_DIR ?? "", "tools/bin/helm");
+export const CHART = join(DEPLOY, "helm/varve");
 
 /** Renders the chart for the namespace `varve`, with these values over the example's. */
 export function helmTemplate(values: object = {}): Promise<Outcome> {
   const files = ["--values", join(CHART, "example-values.yaml"), "--values", "-"];
   const args = ["template", "varve", CHART, "--kubeconfig=/dev/null", "--namespace=varve", ...files];
-  return run(HELM, args, { input: JSON.stringify(values) });
+  return run(tool("helm"), args, { input: JSON.stringify(values) });
 }
 
 export async function renderChart(values?: object): Promise<string> {

@@ -1,23 +1,12 @@
 import { type ChildProcess, spawn } from "node:child_process";
-import { once } from "node:events";
-import { existsSync } from "node:fs";
 import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import { setTimeout } from "node:timers/promises";
 import { freePort } from "../../packages/oci-lazy/test/support/registry.ts";
-import { output } from "./run.ts";
+import { end, output } from "./run.ts";
+import { tool, untilHealthy, whyMissing } from "./tools.ts";
 
-const TOOLS = join(process.env.VARVE_CACHE_DIR ?? "", "tools/bin");
-const START_MS = 60_000;
-
-/** Says why tests that need etcd cannot run, if they cannot. In CI that is a failure. */
-export function whyNoEtcd(): string | undefined {
-  if (existsSync(join(TOOLS, "etcd"))) return undefined;
-  const reason = "etcd is missing. Install micromamba, and run 'npm test' again.";
-  if (process.env.CI === "true") throw new Error(reason);
-  return reason;
-}
+export const whyNoEtcd = (): string | undefined => whyMissing("etcd");
 
 /** A real etcd of one member, on loopback. */
 export class TestEtcd implements AsyncDisposable {
@@ -61,30 +50,19 @@ export class TestEtcd implements AsyncDisposable {
       ...changes,
     };
     const args = Object.entries(flags).map(([name, value]) => `--${name}=${value}`);
-    const child = spawn(join(TOOLS, "etcd"), args, { env: {}, stdio: "ignore" });
+    const child = spawn(tool("etcd"), args, { env: {}, stdio: "ignore" });
     this.#child = child;
-    for (
-      const startedAt = Date.now();
-      child.exitCode === null && Date.now() - startedAt < START_MS;
-      await setTimeout(25)
-    ) {
-      if ((await fetch(`${this.url}/health`).catch(() => undefined))?.ok) return;
-    }
-    throw new Error("etcd did not start.");
+    await untilHealthy(child, `${this.url}/health`);
   }
 
   /** An outage, until the next `launch`. With `wipe`, that finds nothing. */
   async stop({ wipe = false } = {}): Promise<void> {
-    const child = this.#child;
-    if (child?.exitCode === null && child.signalCode === null) {
-      child.kill("SIGKILL");
-      await once(child, "exit");
-    }
+    await end(this.#child, "SIGKILL");
     if (wipe) await rm(join(this.#directory, "data"), { recursive: true, force: true });
   }
 
   etcdctl(...args: string[]): Promise<string> {
-    return output(join(TOOLS, "etcdctl"), [`--endpoints=${this.url}`, ...args]);
+    return output(tool("etcdctl"), [`--endpoints=${this.url}`, ...args]);
   }
 
   async [Symbol.asyncDispose](): Promise<void> {

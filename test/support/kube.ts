@@ -1,7 +1,6 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { generateKeyPairSync, randomBytes } from "node:crypto";
 import { once } from "node:events";
-import { existsSync } from "node:fs";
 import { mkdtempDisposable, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -9,25 +8,17 @@ import { setTimeout } from "node:timers/promises";
 import { KubeConfig } from "@kubernetes/client-node";
 import { KubeClient } from "../../packages/kube/src/control/kube-client.ts";
 import { freePort } from "../../packages/oci-lazy/test/support/registry.ts";
-import { TestEtcd, whyNoEtcd } from "./etcd.ts";
+import { CHART } from "./chart.ts";
+import { TestEtcd } from "./etcd.ts";
 import { type Outcome, output, run, VARVE } from "./run.ts";
+import { tool, whyMissing } from "./tools.ts";
 
-const TOOLS = join(process.env.VARVE_CACHE_DIR ?? "", "tools/bin");
 const START_MS = 120_000;
-export const CHART = join(import.meta.dirname, "../../deploy/helm/varve");
 /** Where the chart's release is. */
 export const SYSTEM_NAMESPACE = "varve-system";
 
-/** Says why the Kubernetes tests cannot run, if they cannot. In CI that is a failure. */
-export function whyNoKubernetes(): string | undefined {
-  const missing = ["kube-apiserver", "kube-controller-manager", "kubectl", "helm"].find(
-    (name) => !existsSync(join(TOOLS, name)),
-  );
-  if (!missing) return whyNoEtcd();
-  const reason = `${missing} is missing. Install micromamba, and run 'npm test' again.`;
-  if (process.env.CI === "true") throw new Error(reason);
-  return reason;
-}
+export const whyNoKubernetes = (): string | undefined =>
+  whyMissing("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "helm");
 
 /** A program that runs until it is disposed of. */
 export class Daemon implements AsyncDisposable {
@@ -116,15 +107,15 @@ export class TestKubernetes implements AsyncDisposable {
 
   /** Gives the trimmed output of a command that must succeed. */
   kubectl(args: readonly string[], input?: string): Promise<string> {
-    return output(join(TOOLS, "kubectl"), args, { env: this.#env, input });
+    return output(tool("kubectl"), args, { env: this.#env, input });
   }
 
   tryKubectl(args: readonly string[], input?: string): Promise<Outcome> {
-    return run(join(TOOLS, "kubectl"), args, { env: this.#env, input });
+    return run(tool("kubectl"), args, { env: this.#env, input });
   }
 
   helm(args: readonly string[]): Promise<string> {
-    return output(join(TOOLS, "helm"), args, { env: this.#env });
+    return output(tool("helm"), args, { env: this.#env });
   }
 
   /** `varve controller`, with no rights but the chart's. It logs "The controller leads" once it does. */
@@ -182,7 +173,7 @@ export class TestKubernetes implements AsyncDisposable {
       "service-account-key-file": key,
       "service-account-signing-key-file": key,
     });
-    const server = this.#cleanup.use(new Daemon(join(TOOLS, "kube-apiserver"), flags));
+    const server = this.#cleanup.use(new Daemon(tool("kube-apiserver"), flags));
     const isUp = (): Promise<boolean> =>
       this.api.request("GET", "/api/v1/namespaces/kube-system").then(Boolean, () => false);
     await server.until(isUp);
@@ -205,7 +196,7 @@ export class TestKubernetes implements AsyncDisposable {
       "kube-api-qps": 500,
       "kube-api-burst": 500,
     });
-    this.#cleanup.use(new Daemon(join(TOOLS, "kube-controller-manager"), flags));
+    this.#cleanup.use(new Daemon(tool("kube-controller-manager"), flags));
     const path = `/api/v1/namespaces/${SYSTEM_NAMESPACE}/serviceaccounts/varve-controller/token`;
     const { status } = await this.api.request<{ status: { token: string } }>("POST", path, {
       spec: { expirationSeconds: 86_400 },

@@ -1,26 +1,17 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { randomBytes } from "node:crypto";
-import { once } from "node:events";
-import { existsSync } from "node:fs";
 import { mkdtemp, readdir, readFile, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join, relative } from "node:path";
-import { setTimeout } from "node:timers/promises";
 import { CreateBucketCommand, PutObjectCommand, S3Client } from "@aws-sdk/client-s3";
 import { freePort } from "../../packages/oci-lazy/test/support/registry.ts";
+import { end } from "./run.ts";
 import { seedRepository } from "./server.ts";
+import { tool, untilHealthy, whyMissing } from "./tools.ts";
 
-const PROGRAM = join(process.env.VARVE_CACHE_DIR ?? "", "tools/bin/minio");
-const START_MS = 60_000;
 export const BUCKET = "varve";
 
-/** Says why the S3 tests cannot run, if they cannot. In CI that is a failure. */
-export function whyNoMinio(): string | undefined {
-  if (existsSync(PROGRAM)) return undefined;
-  const reason = "MinIO is missing. Install micromamba, and run 'npm test' again.";
-  if (process.env.CI === "true") throw new Error(reason);
-  return reason;
-}
+export const whyNoMinio = (): string | undefined => whyMissing("minio");
 
 /** A real S3 server on loopback, with one bucket. */
 export class Minio implements AsyncDisposable {
@@ -88,7 +79,7 @@ export class Minio implements AsyncDisposable {
       "--certs-dir",
       join(this.#directory, "certs"),
     ];
-    const child = spawn(PROGRAM, [...args, join(this.#directory, "data")], {
+    const child = spawn(tool("minio"), [...args, join(this.#directory, "data")], {
       env: {
         HOME: this.#directory,
         MINIO_ROOT_USER: this.credentials.accessKeyId,
@@ -102,22 +93,12 @@ export class Minio implements AsyncDisposable {
       stdio: "ignore",
     });
     this.#child = child;
-    for (
-      const startedAt = Date.now();
-      child.exitCode === null && Date.now() - startedAt < START_MS;
-      await setTimeout(50)
-    ) {
-      if ((await fetch(`${this.endpoint}/minio/health/cluster`).catch(() => undefined))?.ok) return;
-    }
-    throw new Error("MinIO did not start.");
+    await untilHealthy(child, `${this.endpoint}/minio/health/cluster`);
   }
 
   /** An outage, until the next `launch`. */
   async stop(): Promise<void> {
-    const child = this.#child;
-    if (child?.exitCode !== null || child.signalCode !== null) return;
-    child.kill("SIGKILL");
-    await once(child, "exit");
+    await end(this.#child, "SIGKILL");
   }
 
   async [Symbol.asyncDispose](): Promise<void> {

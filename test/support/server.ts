@@ -9,7 +9,7 @@ import { lock } from "@varve/native";
 import type { Runtime } from "@varve/runtime";
 import { BlockDaemon } from "@varve/ublk";
 import { mountsUnder, processesOf, vmsOf } from "./leftovers.ts";
-import { type Outcome, output, type RunOptions, run, VARVE } from "./run.ts";
+import { end, type Outcome, output, type RunOptions, run, VARVE } from "./run.ts";
 
 export interface ServerOptions {
   /** For `varve serve`. Warm pools are off unless these set a size. */
@@ -123,10 +123,7 @@ export class TestServer implements AsyncDisposable {
   /** Gives the exit status. */
   async signal(signal: NodeJS.Signals): Promise<number | null> {
     const child = this.#child;
-    if (child && child.exitCode === null && child.signalCode === null) {
-      child.kill(signal);
-      await once(child, "exit");
-    }
+    await end(child, signal);
     return child?.exitCode ?? null;
   }
 

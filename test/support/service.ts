@@ -1,7 +1,7 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { once } from "node:events";
 import { createInterface } from "node:readline";
-import { VARVE } from "./run.ts";
+import { end, VARVE } from "./run.ts";
 
 /** A long-running `varve` command that keeps no state, such as a gateway. It is ready once it prints an `export` line. */
 export class TestService implements AsyncDisposable {
@@ -34,10 +34,7 @@ export class TestService implements AsyncDisposable {
   }
 
   async signal(signal: NodeJS.Signals): Promise<void> {
-    const child = this.#child;
-    if (child?.exitCode !== null || child.signalCode !== null) return;
-    child.kill(signal);
-    await once(child, "exit");
+    await end(this.#child, signal);
   }
 
   [Symbol.asyncDispose](): Promise<void> {

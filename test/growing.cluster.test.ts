@@ -11,6 +11,7 @@ import { BUCKET, Minio, whyNoMinio } from "./support/minio.ts";
 import { output, VARVE } from "./support/run.ts";
 import { TestServer } from "./support/server.ts";
 import { TestService } from "./support/service.ts";
+import { tool } from "./support/tools.ts";
 
 const skipped = whyNoEtcd() ?? whyNoMinio();
 
@@ -28,7 +29,7 @@ test.skipIf(skipped)(skipped ?? "one server becomes a cluster, with its keys and
 
   await first.varve("stop", "--wait", "--data-dir", first.directory);
   const remote = `:s3,provider=Minio,env_auth,endpoint='${minio.endpoint}':${BUCKET}/prod`;
-  const rclone = join(process.env.VARVE_CACHE_DIR ?? "", "tools/bin/rclone");
+  const rclone = tool("rclone");
   await output(rclone, ["copy", "--config=", join(first.directory, "repository"), remote], {
     env: { AWS_CA_BUNDLE: undefined },
   });

@@ -10,7 +10,7 @@ export {
 export { errorBody, HttpError, movedTo, retryHeaders } from "./control/errors.ts";
 export { SignedUrl } from "./envd/access.ts";
 export { SandboxHttpError } from "./envd/errors.ts";
-export { discardBody, inItsTurn } from "./envd/http.ts";
+export { discardBody } from "./envd/http.ts";
 export { isForSandbox, routeOf, splitUrl } from "./envd/route.ts";
 export { callerOf } from "./keys/authenticate.ts";
 export { FileKeyStore } from "./keys/file-store.ts";

@@ -6,7 +6,6 @@ import {
   errorBody,
   HttpError,
   hasBody,
-  inItsTurn,
   isForSandbox,
   retryHeaders,
   routeOf,
@@ -101,7 +100,7 @@ export class Gateway implements AsyncDisposable {
 
   request(request: IncomingMessage, response: ServerResponse): void {
     if (this.#isStopping) response.shouldKeepAlive = false;
-    inItsTurn(response, () => void this.#serve(request, response));
+    void this.#serve(request, response);
   }
 
   upgrade(request: IncomingMessage, socket: Duplex, head: Buffer): void {

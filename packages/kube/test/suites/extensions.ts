@@ -3,12 +3,12 @@ import { Sandbox as Guest } from "e2b";
 import { expect, test } from "vitest";
 import { eventually, sh } from "../../../../test/support/guests.ts";
 import { SYSTEM_NAMESPACE } from "../../../../test/support/kube.ts";
-import type { Mount } from "../../src/claim-volumes/plan.ts";
 import { VOLUME_SET } from "../../src/claim-volumes/volume-sets.ts";
 import type { Kind } from "../../src/control/objects.ts";
 import { IMAGE_CACHE } from "../../src/image-cache/reconciler.ts";
 import { CLAIM, POOL, SANDBOX } from "../../src/kinds.ts";
 import { SNAPSHOT, SNAPSHOT_CLASS } from "../../src/snapshots/kinds.ts";
+import type { Mount } from "../../src/varve/volumes.ts";
 import { startRelay } from "../support/relay.ts";
 import { blueprint, type Space, type World } from "../support/world.ts";
 

@@ -1,7 +1,6 @@
 export type { ByteRange, PrefetchOptions } from "./blob-loader.ts";
 export { CacheClient, type CacheLink } from "./cache-link.ts";
 export { ChunkCache, type ChunkCacheOptions } from "./chunk-cache.ts";
-export { digestChunks, takesChunkDigests } from "./chunk-digests.ts";
 export { RemoteError, type RemoteErrorCode, TransientError } from "./errors.ts";
 export { type HttpBlobOptions, httpBlob } from "./http.ts";
 export type { CacheCounts } from "./read-counts.ts";

@@ -155,6 +155,7 @@ export class Device {
       using layer = await this.#context.catalog.hold([merged]);
       await this.worker.device(before.serial, "replaceLowers", start, run.length, layer.spec);
       this.#stack?.[Symbol.dispose]();
+      this.#stack = undefined;
       const lowers = before.lowers.toSpliced(start, run.length, merged);
       this.#record = { ...before, lowers, marks: before.marks.toSpliced(start, run.length, ...layer.marks) };
       // If this fails, so does the call, and the caller keeps the run that the record still names.

@@ -140,6 +140,7 @@ export class HostedDevice {
     using lease = await this.#stacks.acquire(merged);
     await (await this.#diskTarget.disk).replaceLowers(start, count, lease.value.layers[0]);
     this.#stack?.[Symbol.dispose]();
+    this.#stack = undefined;
   }
 
   startTrace(): Promise<void> {

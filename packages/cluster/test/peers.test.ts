@@ -134,7 +134,9 @@ test("a node that has the chunks is found, over TLS, and gives any range as a by
     );
   });
   await fc.assert(property, { seed: 1, numRuns: 30 });
-  await expect(source.read(LAYER.length, 1, Buffer.alloc(1), 0)).rejects.toMatchObject({ code: "ERR_OUT_OF_RANGE" });
+  await expect(source.read(LAYER.length, 1, Buffer.alloc(1), 0)).rejects.toMatchObject({
+    code: "OVERLAYBD_OUT_OF_RANGE",
+  });
   await expect(source.read(0, 1, Buffer.alloc(1), 0, AbortSignal.abort())).rejects.toThrow();
   expect([await cold.readsRight(), origin.sent]).toEqual([true, 0]);
 });

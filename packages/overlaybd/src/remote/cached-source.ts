@@ -1,7 +1,7 @@
 import { read } from "node:fs";
 import { readCached } from "@varve/native";
 import type { ByteSource } from "../byte-source.ts";
-import { checkRange } from "./errors.ts";
+import { checkWithin } from "../limits.ts";
 import { countRead, HIT, MISS } from "./read-counts.ts";
 import { abortable } from "./retry.ts";
 import { CHUNK_SIZE, NONE, type SlotTable } from "./slot-table.ts";
@@ -67,7 +67,7 @@ export class CachedSource implements ByteSource {
     targetOffset: number,
     signal?: AbortSignal,
   ): Promise<void> {
-    checkRange(this, position, length);
+    checkWithin(this.name, position, length, this.size);
     signal?.throwIfAborted();
     for (let done = 0; done < length; ) {
       const start = position + done;

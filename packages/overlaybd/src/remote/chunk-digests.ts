@@ -2,7 +2,7 @@
 import { createHash, hash } from "node:crypto";
 import { CHUNK_SIZE } from "./slot-table.ts";
 
-export const DIGEST_BYTES = 32;
+const DIGEST_BYTES = 32;
 /** A page of the table is one chunk of it. */
 export const DIGESTS_PER_PAGE = CHUNK_SIZE / DIGEST_BYTES;
 /** A smaller blob costs no more to fetch than its table would. */

@@ -32,9 +32,3 @@ export class TransientError extends RemoteError {
 export function closedError(): RemoteError {
   return new RemoteError("CACHE_CLOSED", "The cache or the source has been closed.");
 }
-
-export function checkRange(source: { name: string; size: number }, position: number, length: number): void {
-  if (Number.isInteger(position) && position >= 0 && length >= 0 && position + length <= source.size) return;
-  const message = `${source.name}: cannot read ${length} bytes at ${position}, because it holds ${source.size}`;
-  throw Object.assign(new RangeError(message), { code: "ERR_OUT_OF_RANGE" });
-}

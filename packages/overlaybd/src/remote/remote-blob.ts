@@ -1,5 +1,6 @@
 import type { ByteSource } from "../byte-source.ts";
-import { checkRange, TransientError } from "./errors.ts";
+import { checkWithin } from "../limits.ts";
+import { TransientError } from "./errors.ts";
 import { Attempts, isTransient, type RetryPolicy } from "./retry.ts";
 
 export interface RangeResponse {
@@ -90,7 +91,7 @@ export function uncachedSource(blob: RemoteBlob, policy: RetryPolicy = {}): Byte
     size: blob.size,
     tryRead: () => false,
     async read(position, length, target, targetOffset, signal) {
-      checkRange(blob, position, length);
+      checkWithin(blob.name, position, length, blob.size);
       const either = AbortSignal.any(signal ? [signal, closing.signal] : [closing.signal]);
       let offset = targetOffset;
       for await (const piece of streamRange(blob, position, length, { ...policy, signal: either })) {

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import { streamRange } from "../../src/internal.ts";
 import { httpBlob, uncachedSource } from "../../src/remote/index.ts";
-import { contents, KIB, MIB, noise } from "../support.ts";
+import { contents, failure, KIB, MIB, noise } from "../support.ts";
 import { BlobServer, type Exchange } from "./server.ts";
 
 const BYTES = noise(MIB + 17);
@@ -19,7 +19,7 @@ test.each([false, true])("reads any range (the server ignores ranges: %s)", asyn
   ]) {
     expect((await contents(source, position, length)).equals(BYTES.subarray(position, position + length))).toBe(true);
   }
-  await expect(contents(source, BYTES.length - 1, 2)).rejects.toMatchObject({ code: "ERR_OUT_OF_RANGE" });
+  await expect(contents(source, BYTES.length - 1, 2)).rejects.toMatchObject(failure("OUT_OF_RANGE"));
 });
 
 test("keeps a connection for the next read", async () => {

@@ -1,3 +1,4 @@
+import { deepStrictEqual } from "node:assert";
 import { Readable } from "node:stream";
 import { buffer } from "node:stream/consumers";
 import * as fc from "fast-check";
@@ -43,7 +44,8 @@ test("parts come out as they went in, however the body is cut", async () => {
   );
   const property = fc.asyncProperty(parts, fc.integer({ min: 1, max: 200 }), async (sent, pieces) => {
     const bytes = encode(sent);
-    expect(await parse(bytes, Math.ceil(bytes.length / pieces))).toEqual(sent);
+    // Vitest's own comparison of large buffers takes seconds.
+    deepStrictEqual(await parse(bytes, Math.ceil(bytes.length / pieces)), sent);
   });
   await fc.assert(property, { seed: 20260101, numRuns: 40 });
 });

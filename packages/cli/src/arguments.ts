@@ -9,6 +9,15 @@ export function parseSize(text: string): number {
   return bytes;
 }
 
+const isBareNumber = (text: string): boolean => /^[\d.]+$/.test(text.trim());
+
+/** A size of which a few bytes cannot be meant. Whoever types `500` is thinking of some other unit. */
+export function parseLargeSize(text: string): number {
+  const bytes = parseSize(text);
+  if (bytes === 0 || bytes >= 2 ** 20 || !isBareNumber(text)) return bytes;
+  throw new InvalidArgumentError(`That would be bytes. Give a unit, as in ${text.trim()}MiB or ${text.trim()}GiB.`);
+}
+
 export function integerBetween(min: number, max: number): (text: string) => number {
   return (text) => {
     const value = /^\d+$/.test(text.trim()) ? Number(text) : NaN;
@@ -31,6 +40,22 @@ export function parseDuration(text: string): number {
   const seconds = isRead ? Math.round(sum) : NaN;
   if (!(seconds < 2 ** 31)) throw new InvalidArgumentError("Give seconds, or a duration such as 90s, 5m, 2h or 30d.");
   return seconds;
+}
+
+/** A duration after which something is deleted. Whoever types `30` is thinking of days. */
+export function parseAge(text: string): number {
+  const seconds = parseDuration(text);
+  if (seconds === 0 || !isBareNumber(text)) return seconds;
+  throw new InvalidArgumentError(`That would be seconds. Give a unit, as in ${text.trim()}d or ${text.trim()}h.`);
+}
+
+/** For what a timer waits out. One of more than 24 days would fire at once. */
+export function durationBetween(least: string, most: string): (text: string) => number {
+  return (text) => {
+    const seconds = parseDuration(text);
+    if (seconds >= parseDuration(least) && seconds <= parseDuration(most)) return seconds;
+    throw new InvalidArgumentError(`Give a duration from ${least} to ${most}.`);
+  };
 }
 
 /** Reads `2048` or `2GiB` as MiB, the unit of E2B's sizes. */

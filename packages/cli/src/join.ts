@@ -4,11 +4,9 @@ import type { Runtime } from "@varve/runtime";
 import { type Command, InvalidArgumentError } from "commander";
 import type { Logger } from "pino";
 import type { Registry } from "prom-client";
-import { collectPair, parseDuration } from "./arguments.ts";
+import { collectPair, durationBetween } from "./arguments.ts";
 import { accessOf, type ClusterFlags, etcdOf, withClusterOptions } from "./cluster-options.ts";
 import { CliError } from "./errors.ts";
-
-const NODE_TIMEOUT_SECONDS = { min: 8, max: 86_400 };
 
 export interface NodeFlags extends ClusterFlags {
   readonly host: string;
@@ -17,12 +15,6 @@ export interface NodeFlags extends ClusterFlags {
   readonly nodeName?: string;
   readonly nodeLabel?: Record<string, string>;
   readonly nodeTimeout?: number;
-}
-
-function parseNodeTimeout(text: string): number {
-  const seconds = parseDuration(text);
-  if (seconds >= NODE_TIMEOUT_SECONDS.min && seconds <= NODE_TIMEOUT_SECONDS.max) return seconds;
-  throw new InvalidArgumentError("Give from 8 seconds to a day.");
 }
 
 function parseOrigin(text: string): string {
@@ -43,7 +35,7 @@ export function withNodeOptions(command: Command): Command {
     .option(
       "--node-timeout <duration>",
       "how long after its last sign of life its running sandboxes are lost (default: 60s)",
-      parseNodeTimeout,
+      durationBetween("8s", "1d"),
     );
 }
 

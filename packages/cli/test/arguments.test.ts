@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { parseDuration, parseMebibytes, parseSize } from "../src/arguments.ts";
+import { parseAge, parseDuration, parseLargeSize, parseMebibytes, parseSize } from "../src/arguments.ts";
 import { nameOf } from "../src/commands/template.ts";
 
 test("sizes and durations are taken as people type them", () => {
@@ -10,6 +10,8 @@ test("sizes and durations are taken as people type them", () => {
   ]);
   expect(["1h30m", "2 hrs 5 min", " 1w "].map(parseDuration)).toEqual([5400, 7500, 604_800]);
   expect([".5 GB", "2 gigabytes", "512 bytes"].map(parseSize)).toEqual([2 ** 29, 2 ** 31, 512]);
+  expect(["0", "500 b", "1048576"].map(parseLargeSize)).toEqual([0, 500, 2 ** 20]);
+  expect(["0", "30s"].map(parseAge)).toEqual([0, 30]);
 });
 
 test.each(["", "-1", "5ms", "1 month", "1e3", "1h30", "1.2.3", "1,5 GB", "9".repeat(30)])("%j is neither", (text) => {

@@ -1,6 +1,6 @@
 import type { Command } from "commander";
 import { keyFromEnvironment, keyFromFile } from "../api-key.ts";
-import { collectList, integerBetween } from "../arguments.ts";
+import { collectList, durationBetween } from "../arguments.ts";
 import { textOfFile } from "../cluster-options.ts";
 import { DEFAULT_URL, parseUrl } from "../credentials.ts";
 import { CliError } from "../errors.ts";
@@ -51,8 +51,8 @@ export function addControllerCommand(program: Command): void {
     .option("--ca-file <file>", "the PEM certificate that it is checked against")
     .option("--kubeconfig <file>", "the cluster (default: that of the pod)")
     .option("--lease-namespace <name>", "where controllers elect their leader (default: the context's)")
-    .option("--lease-seconds <seconds>", "how long a silent leader keeps its place", integerBetween(2, 3600), 15)
-    .option("--resync-seconds <seconds>", "how often each sandbox is checked", integerBetween(1, 3600), 15)
+    .option("--lease-seconds <duration>", "how long a silent leader keeps its place", durationBetween("2s", "1h"), 15)
+    .option("--resync-seconds <duration>", "how often each sandbox is checked", durationBetween("1s", "1h"), 15)
     .option(
       "--label-domain <domain>",
       `one that claims may put labels in (default: ${DEFAULT_LABEL_DOMAIN})`,

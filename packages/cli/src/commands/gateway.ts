@@ -1,6 +1,6 @@
 import { once } from "node:events";
 import type { Command } from "commander";
-import { collectList, parseDuration } from "../arguments.ts";
+import { collectList, durationBetween } from "../arguments.ts";
 import { type DiscoveryFlags, schedulerOptionsOf, withDiscoveryOptions } from "../cluster-options.ts";
 import { type ListenFlags, printVariables, tlsFilesOf, withListenOptions } from "../listener.ts";
 import { type ObserveFlags, withObserveOptions } from "../observe-options.ts";
@@ -36,6 +36,10 @@ async function runGateway(flags: Flags): Promise<void> {
 export function addGatewayCommand(program: Command): void {
   const command = withListenOptions(program.command("gateway").description("serve a cluster's nodes at one address"))
     .option("--scheduler <url>", "use these schedulers, not one of its own (repeatable, or with commas)", collectList)
-    .option("--stop-timeout <duration>", "how long open requests get to end at SIGTERM (default: 10s)", parseDuration);
+    .option(
+      "--stop-timeout <duration>",
+      "how long open requests get to end at SIGTERM (default: 10s)",
+      durationBetween("0s", "1d"),
+    );
   withObserveOptions(withDiscoveryOptions(command)).action(runGateway);
 }

@@ -3,7 +3,7 @@ import { homedir } from "node:os";
 import { join } from "node:path";
 import type { ImageDescription, ImageOptions, RegistryAccess } from "@varve/oci-lazy";
 import type { Command } from "commander";
-import { dataDirectoryOption, parseSize } from "../arguments.ts";
+import { dataDirectoryOption, parseLargeSize, parseSize } from "../arguments.ts";
 import { formatBytes, printJson, printTable } from "../output.ts";
 import { Progress } from "../progress.ts";
 
@@ -54,7 +54,7 @@ export function addImageCommands(program: Command): void {
     .description("fetch an overlaybd image from its registry into this node's cache")
     .argument("<image>", "docker://REF")
     .addOption(dataDirectoryOption())
-    .option("--cache-size <size>", "change the limit of the cache (default: as it was, or 20GiB)", parseSize)
+    .option("--cache-size <size>", "change the limit of the cache (default: as it was, or 20GiB)", parseLargeSize)
     .option("--trace-only", "fetch only what the image's prefetch trace lists")
     .action(warm);
 }

@@ -1,5 +1,5 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { collectEach, dataDirectoryOption, integerBetween, parseDuration, parseSize } from "../arguments.ts";
+import { collectEach, dataDirectoryOption, durationBetween, integerBetween, parseLargeSize } from "../arguments.ts";
 import { withLibraryOptions } from "../config/libraries.ts";
 import { withNodeOptions } from "../join.ts";
 import { withListenOptions } from "../listener.ts";
@@ -24,13 +24,13 @@ export function addServerCommands(program: Command): void {
     .option("--api-key-file <file>", "holds the admin key, unless VARVE_API_KEY does (default: a generated key)")
     .option("--extension-url <url>", "a service to call at each start and stop of a sandbox")
     .option("--repository <location>", "a directory or s3://BUCKET[/PREFIX], remembered for later starts")
-    .option("--cache-size <size>", "the limit of the cache for remote layers (default: 20GiB)", parseSize)
+    .option("--cache-size <size>", "the limit of the cache for remote layers (default: 20GiB)", parseLargeSize)
     .option(
       "--pool-size <count>",
       "the least number of loaded VMs for each template in use, or 0 (default: 2)",
       integerBetween(0, 1000),
     )
-    .option("--pool-memory <size>", "the limit of all pools together (default: 5% of memory)", parseSize)
+    .option("--pool-memory <size>", "the limit of all pools together (default: 5% of memory)", parseLargeSize)
     .option("--kernel <dir>", "a guest kernel other than Debian's: a directory with vmlinux and modules/")
     .option(
       "--workspace <[team/]name=location>",
@@ -39,13 +39,17 @@ export function addServerCommands(program: Command): void {
     )
     .option("--allow-boot-arg <prefix>", "let cold starts add kernel arguments that begin so (repeatable)", collectEach)
     .addOption(vmmOption())
-    .option("--memory-limit <size>", "what all VMs together may take (default: the host's memory)", parseSize)
+    .option("--memory-limit <size>", "what all VMs together may take (default: the host's memory)", parseLargeSize)
     .option(
       "--overcommit <factor>",
-      "how many times that the sandboxes' sizes may add up to (default: 10)",
+      "how many times the memory limit the sandboxes' sizes may add up to (default: 10)",
       parseFactor,
     )
-    .option("--admission-wait <duration>", "how long a start waits for room (default: 45s)", parseDuration)
+    .option(
+      "--admission-wait <duration>",
+      "how long a start waits for room (default: 45s)",
+      durationBetween("0s", "1d"),
+    )
     .addOption(new Option("--network <mode>", "whether guests have one").choices(["nat", "none"]).default("nat"))
     .option("--network-range <cidr>", "where sandboxes' addresses come from (default: 10.213.0.0/16)")
     .option("--network-allow <cidr[:port]>", "a private range that guests may reach (repeatable)", collectEach)

@@ -1,6 +1,6 @@
 import type { Collection, ExpiryPolicy, Usage } from "@varve/runtime";
 import type { Command } from "commander";
-import { parseDuration, parseSize } from "../arguments.ts";
+import { parseAge, parseLargeSize } from "../arguments.ts";
 import { Client } from "../client.ts";
 import { type OutputFlags, wantsJson, withOutputOptions } from "../listing.ts";
 import { formatBytes, printJson, printTable } from "../output.ts";
@@ -15,12 +15,12 @@ export function withExpiryOptions(command: Command): Command {
     .option(
       "--expire-after <duration>",
       "delete templates and converted images unused for this long, such as 30d",
-      parseDuration,
+      parseAge,
     )
     .option(
       "--expire-above <size>",
       "delete the least recently used of them while the repository is larger than this",
-      parseSize,
+      parseLargeSize,
     );
 }
 

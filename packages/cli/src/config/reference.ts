@@ -106,6 +106,7 @@ ${table(
 
 - The file is UTF-8 of at most 1 MiB, with or without a byte order mark, with LF or CRLF. \`cache_size\` is \`cache-size\`.
 - An unknown flag or key is an error that names the nearest. An unknown variable that is near a real one is a warning.
+- A size limit under 1 MiB and \`expire-after\` need their unit, unless they are 0: \`500\` is refused, not taken for bytes.
 - An empty variable counts as not set.
 
 ## Secrets

@@ -1,14 +1,10 @@
 import { setTimeout } from "node:timers/promises";
 import { Client } from "../client.ts";
 import type { TopFlags } from "../commands/top.ts";
-import { CliError } from "../errors.ts";
 import { printable, relativeTime, wantsJson } from "../listing.ts";
 import { formatBytes, printJson, tableLines } from "../output.ts";
 import { type Look, look, type NodeView, type SandboxView } from "./look.ts";
 
-const DEFAULT_INTERVAL_SECONDS = 2;
-/** A timer cannot wait much longer than 24 days. */
-const INTERVAL_SECONDS = { min: 1, max: 86_400 };
 const SCREEN = { enter: "\x1b[?1049h\x1b[?25l", leave: "\x1b[?25h\x1b[?1049l", clear: "\x1b[H\x1b[J" };
 /** `q`, and Ctrl-C and Ctrl-D, which a terminal in raw mode passes on. */
 const QUIT_KEYS = ["q", "\x03", "\x04"];
@@ -71,10 +67,7 @@ function takeScreen(): void {
 }
 
 export async function top(flags: TopFlags): Promise<void> {
-  const { interval = DEFAULT_INTERVAL_SECONDS, sort } = flags;
-  if (interval < INTERVAL_SECONDS.min || interval > INTERVAL_SECONDS.max) {
-    throw new CliError("Give an --interval from a second to a day.");
-  }
+  const { interval, sort } = flags;
   const client = new Client();
   const first = await look(client, sort);
   if (wantsJson(flags)) return printJson(first);

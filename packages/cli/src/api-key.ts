@@ -1,7 +1,7 @@
 import { randomBytes } from "node:crypto";
 import { readFileSync, renameSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { textOfFile } from "./cluster-options.ts";
+import { textOfFile } from "./arguments.ts";
 import { CliError } from "./errors.ts";
 
 export const keyFileOf = (dataDirectory: string): string => join(dataDirectory, "api-key");

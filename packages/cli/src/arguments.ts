@@ -1,5 +1,7 @@
+import { readFileSync } from "node:fs";
 import { resolve } from "node:path";
 import { type Command, InvalidArgumentError, Option } from "commander";
+import { CliError } from "./errors.ts";
 
 /** Reads `512`, `20GiB`, `20 gb` or `1.5G` as bytes. Every unit is binary, as it is for Docker and QEMU. */
 export function parseSize(text: string): number {
@@ -78,6 +80,31 @@ export function collectList(text: string, earlier: string[] = []): string[] {
   const items = text.split(/[\s,]+/).filter(Boolean);
   if (items.length === 0) throw new InvalidArgumentError("Give one value, or several with commas between them.");
   return [...earlier, ...items];
+}
+
+/** Reads the file that a flag names, if it was given. */
+export function textOfFile(flag: string, path: string | undefined): string | undefined {
+  try {
+    return path === undefined ? undefined : readFileSync(path, "utf8");
+  } catch (error) {
+    const { code } = error as NodeJS.ErrnoException;
+    throw new CliError(`${flag}: cannot read ${path}: ${code}. Check the path and its mode.`);
+  }
+}
+
+/** One failure does not keep the others from their turn. */
+export async function forEachArgument(
+  names: readonly string[],
+  work: (name: string) => Promise<unknown>,
+): Promise<void> {
+  const failures: string[] = [];
+  for (const name of names) {
+    await work(name).catch((error) => {
+      if (!(error instanceof CliError)) throw error;
+      failures.push(error.message);
+    });
+  }
+  if (failures.length > 0) throw new CliError([...new Set(failures)].join("\nvarve: "));
 }
 
 /** The server has another working directory. */

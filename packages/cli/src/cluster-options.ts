@@ -1,10 +1,9 @@
 // The settings that nodes, gateways and schedulers share.
-import { readFileSync } from "node:fs";
 import type { ClusterAccess, EtcdSettings } from "@varve/cluster";
 import type { SchedulerOptions } from "@varve/cluster/scheduler";
 import { type Command, Option } from "commander";
 import type { Logger } from "pino";
-import { collectList } from "./arguments.ts";
+import { collectList, textOfFile } from "./arguments.ts";
 import { CliError } from "./errors.ts";
 
 export interface ClusterFlags {
@@ -56,16 +55,6 @@ export function withDiscoveryOptions(command: Command): Command {
         .choices(["weighted", "round-robin", "random"])
         .default("weighted"),
     );
-}
-
-export function textOfFile(flag: string, path: string | undefined): string | undefined {
-  try {
-    return path === undefined ? undefined : readFileSync(path, "utf8");
-  } catch (error) {
-    throw new CliError(
-      `${flag}: cannot read ${path}: ${(error as NodeJS.ErrnoException).code}. Check the path and its mode.`,
-    );
-  }
 }
 
 /** A secret is never a flag, which every user of the host could read. */

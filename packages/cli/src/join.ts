@@ -1,4 +1,3 @@
-import { isIPv6 } from "node:net";
 import type { ClusterNode } from "@varve/cluster";
 import type { Runtime } from "@varve/runtime";
 import { type Command, InvalidArgumentError } from "commander";
@@ -7,6 +6,7 @@ import type { Registry } from "prom-client";
 import { collectPair, durationBetween } from "./arguments.ts";
 import { accessOf, type ClusterFlags, etcdOf, withClusterOptions } from "./cluster-options.ts";
 import { CliError } from "./errors.ts";
+import { isEveryAddress, originOf } from "./listener.ts";
 
 export interface NodeFlags extends ClusterFlags {
   readonly host: string;
@@ -52,10 +52,10 @@ export async function planNode(flags: NodeFlags, port: number): Promise<((server
   const etcd = etcdOf(flags);
   if (!etcd) return undefined;
   const { host, advertiseUrl, nodeName: name, nodeLabel: labels, nodeTimeout } = flags;
-  if (!advertiseUrl && ["0.0.0.0", "::"].includes(host)) {
+  if (!advertiseUrl && isEveryAddress(host)) {
     throw new CliError(`With --host ${host}, give --advertise-url: the address at which gateways reach this node.`);
   }
-  const url = advertiseUrl ?? `${flags.tlsCert ? "https" : "http"}://${isIPv6(host) ? `[${host}]` : host}:${port}`;
+  const url = advertiseUrl ?? originOf(host, port, { tls: Boolean(flags.tlsCert) });
   const settings = { etcd, access: accessOf(flags), url, name, labels, timeoutMs: nodeTimeout && 1000 * nodeTimeout };
   // Before the runtime opens: just after a look at a socket, Node fails to resolve a package that is a link.
   const { ClusterNode } = await import("@varve/cluster");

@@ -21,10 +21,8 @@ export function withListenOptions(command: Command): Command {
     .option("--tls-key <file>", "its PEM key");
 }
 
-export function tlsFilesOf({
-  tlsCert: certificate,
-  tlsKey: key,
-}: ListenFlags): { certificate: string; key: string } | undefined {
+export function tlsFilesOf(flags: ListenFlags): { certificate: string; key: string } | undefined {
+  const { tlsCert: certificate, tlsKey: key } = flags;
   if (certificate && key) return { certificate, key };
   if (certificate === undefined && key === undefined) return undefined;
   throw new CliError("Give both --tls-cert and --tls-key, or neither.");
@@ -33,11 +31,15 @@ export function tlsFilesOf({
 export const shellQuoted = (text: string): string =>
   /^[\w/.:@%+=-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
 
+export const originOf = (host: string, port: number, { tls = false } = {}): string =>
+  `${tls ? "https" : "http"}://${isIPv6(host) ? `[${host}]` : host}:${port}`;
+
+export const isEveryAddress = (host: string): boolean => ["0.0.0.0", "::"].includes(host);
+
 /** With TLS it is a name that a wildcard certificate covers. */
 function urlOf(flags: ListenFlags, port: number): string {
   if (flags.tlsCert) return flags.domain ? `https://api.${flags.domain}` : `https://localhost:${port}`;
-  const host = ["0.0.0.0", "::"].includes(flags.host) ? "127.0.0.1" : flags.host;
-  return `http://${isIPv6(host) ? `[${host}]` : host}:${port}`;
+  return originOf(isEveryAddress(flags.host) ? "127.0.0.1" : flags.host, port);
 }
 
 /** `key` is a shell's expression for the API key, if there is one to give. */

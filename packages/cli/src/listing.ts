@@ -1,5 +1,5 @@
 import { type Command, Option } from "commander";
-import { printJson, printTable } from "./output.ts";
+import { printJson, tableLines } from "./output.ts";
 
 export interface OutputFlags {
   readonly output?: "table" | "json";
@@ -26,14 +26,16 @@ export function printable(text: string): string {
   return text.replace(/\p{Cc}/gu, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`);
 }
 
-export function printListing<Item>(
-  flags: OutputFlags,
-  items: readonly Item[],
-  columns: Record<string, (item: Item) => string>,
-): void {
+type Columns<Item> = Record<string, (item: Item) => string>;
+
+export function listingLines<Item>(items: readonly Item[], columns: Columns<Item>): string[] {
   const cells = (item: Item): string[] => Object.values(columns).map((cell) => printable(cell(item)));
+  return tableLines(Object.keys(columns), items.map(cells));
+}
+
+export function printListing<Item>(flags: OutputFlags, items: readonly Item[], columns: Columns<Item>): void {
   if (wantsJson(flags)) printJson(items);
-  else printTable(Object.keys(columns), items.map(cells));
+  else console.log(listingLines(items, columns).join("\n"));
 }
 
 /** `5m ago`, or `in 2h`. */

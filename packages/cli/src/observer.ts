@@ -1,10 +1,11 @@
 import { once } from "node:events";
 import { createServer, type IncomingMessage, type ServerResponse } from "node:http";
 import { createRequire } from "node:module";
-import { type AddressInfo, isIPv6 } from "node:net";
+import type { AddressInfo } from "node:net";
 import type { Logger } from "pino";
 import { collectDefaultMetrics, Gauge, Registry } from "prom-client";
 import { CliError } from "./errors.ts";
+import { originOf } from "./listener.ts";
 import { createLogger } from "./logger.ts";
 import type { ObserveFlags } from "./observe-options.ts";
 
@@ -66,8 +67,7 @@ export class Observer implements Disposable {
       throw new CliError(`Cannot serve metrics: ${error.message}. Check --metrics-host and --metrics-port.`);
     });
     this.#http.on("error", (error) => this.logger.error(error, "The metrics port could not take a connection"));
-    const address = `${isIPv6(host) ? `[${host}]` : host}:${(this.#http.address() as AddressInfo).port}`;
-    this.logger.info(`Metrics are at http://${address}/metrics`);
+    this.logger.info(`Metrics are at ${originOf(host, (this.#http.address() as AddressInfo).port)}/metrics`);
   }
 
   async #answer({ method, url = "" }: IncomingMessage, response: ServerResponse): Promise<void> {

@@ -87,7 +87,7 @@ describe.skipIf(lacks("docker-registry", "root", "/dev/fuse"))("varve image, wit
     child.kill("SIGINT");
     expect(await Promise.all([text(child.stderr), once(child, "exit")])).toEqual([
       "varve: Stopped by SIGINT.\n",
-      [1, null],
+      [130, null],
     ]);
     expect(readdirSync(cwd)).toEqual([]);
   });

@@ -1,7 +1,6 @@
 import type { Command } from "commander";
 import { keyFromEnvironment, keyFromFile } from "../api-key.ts";
-import { collectList, durationBetween } from "../arguments.ts";
-import { textOfFile } from "../cluster-options.ts";
+import { collectList, durationBetween, textOfFile } from "../arguments.ts";
 import { DEFAULT_URL, parseUrl } from "../credentials.ts";
 import { CliError } from "../errors.ts";
 import { type ObserveFlags, withObserveOptions } from "../observe-options.ts";

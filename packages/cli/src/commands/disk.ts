@@ -4,8 +4,9 @@ import type { LayerLocation } from "@varve/oci-lazy";
 import type { Attachment, BlockDaemon, FrontEnd } from "@varve/ublk";
 import { type Command, Option } from "commander";
 import { dataDirectoryOption, parseSize } from "../arguments.ts";
+import { CliError } from "../errors.ts";
+import { type SourceFlags, withSource, withSourceOptions } from "../image-source.ts";
 import { formatBytes, printJson, printTable } from "../output.ts";
-import { run, type SourceFlags, withSourceOptions } from "./image.ts";
 
 /** A server on the same data directory has attachments too, which these commands leave alone. */
 const LABEL = "varve disk";
@@ -73,10 +74,10 @@ async function find(daemon: BlockDaemon, name: string): Promise<Attachment> {
   const matches = byPath ? [byPath] : attachments.filter(({ id }) => name !== "" && id.startsWith(name));
   if (matches.length === 1) return matches[0];
   const problem = matches.length === 0 ? `No disk is attached as '${name}'.` : `Several IDs start with '${name}'.`;
-  throw Object.assign(new Error(`${problem} See 'varve disk ls'.`), { code: "DEVICE_NOT_FOUND" });
+  throw new CliError(`${problem} See 'varve disk ls'.`);
 }
 
-async function printable({ label: _, lowers, ...attachment }: Attachment): Promise<object> {
+async function viewOf({ label: _, lowers, ...attachment }: Attachment): Promise<object> {
   const { withoutSecrets } = await import("@varve/oci-lazy");
   return { ...attachment, lowers: lowers.map(withoutSecrets) };
 }
@@ -96,7 +97,7 @@ async function resolveSources(
   const store = new DirectoryLayerStore(join(flags.dataDir, "disk-layers"));
   const authfile = flags.authfile && resolve(flags.authfile);
   const certDir = flags.certDir && resolve(flags.certDir);
-  const { layers, trace } = await run({ ...flags, authfile, certDir }, (options) =>
+  const { layers, trace } = await withSource({ ...flags, authfile, certDir }, (options) =>
     prepareImage(sources[0], { ...options, store, diskSize: flags.size }),
   );
   return { lowers: [...layers.map(({ location }) => location), ...files.slice(1)], trace };
@@ -107,7 +108,7 @@ async function attach(sources: string[], flags: AttachFlags): Promise<void> {
   const { upper, size, frontEnd } = flags;
   await using daemon = await connect(flags);
   const attachment = await daemon.attach({ kind: "disk", lowers, upper, size, frontEnd, label: LABEL });
-  if (flags.json) printJson(await printable(attachment));
+  if (flags.json) printJson(await viewOf(attachment));
   else console.log(attachment.path);
   if (trace)
     await daemon.warm({ lowers, trace }).catch((error: Error) => console.error(`varve: no prefetch: ${error.message}`));
@@ -116,7 +117,7 @@ async function attach(sources: string[], flags: AttachFlags): Promise<void> {
 async function list(flags: Flags): Promise<void> {
   await using daemon = existsSync(daemonDirectory(flags)) ? await connect(flags) : undefined;
   const attachments = daemon ? await ownAttachments(daemon) : [];
-  if (flags.json) return printJson(await Promise.all(attachments.map(printable)));
+  if (flags.json) return printJson(await Promise.all(attachments.map(viewOf)));
   printTable(
     ["ID", "SIZE", "LAYERS", "UPPER", "PATH"],
     attachments.map(({ id, size, lowers, upper, path }) => [

@@ -1,23 +1,16 @@
 import { readFile } from "node:fs/promises";
 import { homedir } from "node:os";
 import { join } from "node:path";
-import type { ImageDescription, ImageOptions, RegistryAccess } from "@varve/oci-lazy";
+import type { ImageDescription } from "@varve/oci-lazy";
 import type { Command } from "commander";
 import { dataDirectoryOption, parseLargeSize, parseSize } from "../arguments.ts";
+import { CliError } from "../errors.ts";
+import { registryAccessOf, type SourceFlags, withSource, withSourceOptions } from "../image-source.ts";
+import { printable } from "../listing.ts";
 import { formatBytes, printJson, printTable } from "../output.ts";
 import { Progress } from "../progress.ts";
 
 const CONVERSION_CACHE_BYTES = 20 * 2 ** 30;
-
-export interface SourceFlags {
-  readonly platform?: string;
-  readonly authfile?: string;
-  readonly creds?: string;
-  readonly mirror?: string[];
-  readonly certDir?: string;
-  readonly plainHttp?: boolean;
-  readonly json?: boolean;
-}
 
 interface ConversionFlags extends SourceFlags {
   readonly diskSize?: number;
@@ -59,17 +52,6 @@ export function addImageCommands(program: Command): void {
     .action(warm);
 }
 
-export function withSourceOptions(command: Command): Command {
-  const collect = (url: string, urls: string[] = []): string[] => [...urls, url];
-  return command
-    .option("--platform <os/arch>", "by default this machine's")
-    .option("--authfile <file>", "logins, as in Docker's config.json")
-    .option("--creds <user:password>", "the login for the source")
-    .option("--mirror <url>", "a registry to try first; may be repeated", collect)
-    .option("--cert-dir <dir>", "holds HOST[:PORT]/ca.crt, as Docker's certs.d does")
-    .option("--plain-http", "allow registries without TLS beyond loopback");
-}
-
 function withConversionOptions(command: Command): Command {
   return withSourceOptions(command)
     .option("--disk-size <size>", "the least size of the file system (default: 64GiB)", parseSize)
@@ -88,10 +70,10 @@ async function convert(
   const directory = usesOwnCache ? ownCache : flags.cacheDir;
   const store = directory ? new DirectoryLayerStore(directory) : undefined;
   const trace = flags.trace === undefined ? undefined : await readFile(flags.trace);
-  const { digest } = await run(flags, (options) =>
+  const { digest } = await withSource(flags, (options) =>
     convertImage(source, destination, {
       ...options,
-      destinationAccess: accessOf({ ...flags, creds: flags.destCreds, mirror: [] }),
+      destinationAccess: registryAccessOf({ ...flags, creds: flags.destCreds, mirror: [] }),
       diskSize: flags.diskSize,
       layerSizeMax: flags.maxLayerSize,
       store,
@@ -105,7 +87,7 @@ async function convert(
 
 async function inspect(source: string, flags: SourceFlags): Promise<void> {
   const { inspectImage } = await import("@varve/oci-lazy");
-  const { trace, layers, ...image } = await run(flags, (options) => inspectImage(source, options));
+  const { trace, layers, ...image } = await withSource(flags, (options) => inspectImage(source, options));
   const listed = layers.map(({ digest, size }) => ({ digest, size }));
   if (flags.json)
     return printJson({ ...image, size: totalSize(layers), layers: listed, hasTrace: trace !== undefined });
@@ -123,8 +105,7 @@ async function inspect(source: string, flags: SourceFlags): Promise<void> {
     ["Cmd", cmd.length > 0 ? JSON.stringify(cmd) : ""],
     ...env.map((variable) => ["Env", variable]),
   ];
-  // An image's text must not steer the terminal.
-  for (const [name, value] of fields) if (value) console.log(name.padEnd(12) + value.replace(/\p{Cc}/gu, "?"));
+  for (const [name, value] of fields) if (value) console.log(name.padEnd(12) + printable(value));
   console.log();
   printTable(
     ["LAYER", "SIZE"],
@@ -136,22 +117,21 @@ async function exportDisk(source: string, output: string, flags: ConversionFlags
   const { DirectoryLayerStore, exportImage } = await import("@varve/oci-lazy");
   const store = flags.cacheDir ? new DirectoryLayerStore(flags.cacheDir) : undefined;
   const settings = { store, diskSize: flags.diskSize, layerSizeMax: flags.maxLayerSize };
-  await run(flags, (options) => exportImage(source, output, { ...options, ...settings }));
+  await withSource(flags, (options) => exportImage(source, output, { ...options, ...settings }));
 }
 
 async function warm(
   source: string,
   flags: SourceFlags & { dataDir: string; cacheSize?: number; traceOnly?: boolean },
 ): Promise<void> {
-  const { ImageError, inspectImage } = await import("@varve/oci-lazy");
-  const { name, format, layers, trace } = await run(flags, (options) => inspectImage(source, options));
+  const { inspectImage } = await import("@varve/oci-lazy");
+  const { name, format, layers, trace } = await withSource(flags, (options) => inspectImage(source, options));
   const lowers = layers.flatMap(({ location }) => (location ? [location] : []));
   if (format !== "overlaybd" || lowers.length === 0) {
     const message = `${name} is not an overlaybd image in a registry. Make one with 'varve image convert', and warm that.`;
-    throw new ImageError("IMAGE_UNSUPPORTED", message);
+    throw new CliError(message);
   }
-  if (flags.traceOnly && !trace)
-    throw new ImageError("IMAGE_NOT_FOUND", `${name} has no trace. Leave out --trace-only.`);
+  if (flags.traceOnly && !trace) throw new CliError(`${name} has no trace. Leave out --trace-only.`);
   const { BlockDaemon } = await import("@varve/ublk");
   await using daemon = await BlockDaemon.start({
     directory: join(flags.dataDir, "block"),
@@ -167,34 +147,6 @@ async function warm(
   progress[Symbol.dispose]();
   const { usedBytes, limitBytes } = (await daemon.statistics()).cache;
   console.log(`${name} is warm. The cache holds ${formatBytes(usedBytes)} of ${formatBytes(limitBytes)}.`);
-}
-
-/** Runs work that shows progress, and that a signal stops in a way that lets it remove its partial files. */
-export async function run<T>(flags: SourceFlags, work: (options: ImageOptions) => Promise<T>): Promise<T> {
-  const stopping = new AbortController();
-  const stop = (name: string): void => stopping.abort(Object.assign(new Error(`Stopped by ${name}.`), { code: name }));
-  using cleanup = new DisposableStack();
-  for (const name of ["SIGINT", "SIGTERM", "SIGHUP"]) {
-    process.once(name, stop);
-    cleanup.defer(() => process.off(name, stop));
-  }
-  const progress = cleanup.use(new Progress());
-  try {
-    return await work({
-      platform: flags.platform,
-      access: accessOf(flags),
-      signal: stopping.signal,
-      onProgress: ({ label, doneBytes, totalBytes }) => progress.update(label, doneBytes, totalBytes),
-    });
-  } catch (error) {
-    throw stopping.signal.reason ?? error;
-  }
-}
-
-function accessOf({ creds, authfile, mirror, certDir, plainHttp }: SourceFlags): RegistryAccess {
-  const [username, ...password] = creds?.split(":") ?? [];
-  const credentials = creds ? { username, password: password.join(":") } : undefined;
-  return { credentials, authFile: authfile, mirrors: mirror, certificateDirectory: certDir, plainHttp };
 }
 
 function totalSize(layers: ImageDescription["layers"]): number {

@@ -1,8 +1,9 @@
 import { stat } from "node:fs/promises";
-import { constants } from "node:os";
 import type { Layer, LayerSource, OutputOptions, WorkOptions, WrittenLayer } from "@varve/overlaybd";
 import { type Command, Option } from "commander";
-import { integerBetween, parseSize } from "../arguments.ts";
+import { collectEach, integerBetween, parseSize } from "../arguments.ts";
+import { CliError } from "../errors.ts";
+import { interruptible } from "../interruptible.ts";
 import { printable } from "../listing.ts";
 import { formatBytes, printJson, printTable } from "../output.ts";
 import { Progress } from "../progress.ts";
@@ -10,7 +11,7 @@ import { Progress } from "../progress.ts";
 const CHUNK_BYTES = 1024 * 1024;
 const FILES_HELP = "layers, bottom first; a writable layer's data file, then its index file; or a config.v1.json";
 
-interface OutputFlags {
+interface WriteFlags {
   readonly compression: "zstd" | "lz4" | "none";
   readonly level?: number;
   readonly blockSize?: number;
@@ -25,10 +26,6 @@ interface OutputFlags {
 
 const engine = () => import("@varve/overlaybd");
 
-function failure(code: string, message: string): Error {
-  return Object.assign(new Error(message), { code });
-}
-
 function isCoded(error: unknown): error is Error & { code: string } {
   return error instanceof Error && "code" in error;
 }
@@ -36,14 +33,11 @@ function isCoded(error: unknown): error is Error & { code: string } {
 async function configuredSources(path: string): Promise<LayerSource[]> {
   const { lowers, upper } = await (await engine()).readImageConfig(path);
   if (lowers.length === 0 && !upper) {
-    throw failure(
-      "LAYER_NONE",
-      `${path} is JSON, but names no layers. Give a layer, or a config.v1.json with "lowers".`,
-    );
+    throw new CliError(`${path} is JSON, but names no layers. Give a layer, or a config.v1.json with "lowers".`);
   }
   const local = lowers.map((lower) => {
     if (typeof lower === "string") return lower;
-    throw failure("LAYER_REMOTE", `${path} names ${lower.digest}, which is not on this machine. Download it first.`);
+    throw new CliError(`${path} names ${lower.digest}, which is not on this machine. Download it first.`);
   });
   return upper ? [...local, upper] : local;
 }
@@ -63,24 +57,10 @@ async function sourcesOf(files: readonly string[]): Promise<LayerSource[]> {
   return sources;
 }
 
-/** Shows progress, and lets an interrupt remove what was half written before the command ends. */
-async function watched<T>(label: string, work: (options: WorkOptions) => Promise<T>): Promise<T> {
-  using progress = new Progress();
-  using listeners = new DisposableStack();
-  const controller = new AbortController();
-  for (const name of ["SIGINT", "SIGTERM", "SIGHUP"] as const) {
-    const interrupt = (): void => controller.abort(128 + constants.signals[name]);
-    process.once(name, interrupt);
-    listeners.defer(() => process.off(name, interrupt));
-  }
-  try {
-    return await work({ signal: controller.signal, onProgress: (done, total) => progress.update(label, done, total) });
-  } catch (error) {
-    if (!controller.signal.aborted) throw error;
-    progress[Symbol.dispose]();
-    process.exit(controller.signal.reason);
-  }
-}
+const watched = <T>(label: string, work: (options: WorkOptions) => Promise<T>): Promise<T> =>
+  interruptible((signal, progress) =>
+    work({ signal, onProgress: (done, total) => progress.update(label, done, total) }),
+  );
 
 async function describeLayer(layer: Layer) {
   const counts = { extents: 0, dataBytes: 0, zeroedBytes: 0 };
@@ -127,12 +107,11 @@ async function info(files: string[], flags: { json?: boolean }): Promise<void> {
 }
 
 async function cat(files: string[], flags: { offset: number; length?: number }): Promise<void> {
-  if (process.stdout.isTTY)
-    throw failure("LAYER_TERMINAL", "This would write a disk to the terminal. Redirect the output.");
+  if (process.stdout.isTTY) throw new CliError("This would write a disk to the terminal. Redirect the output.");
   await using stack = await (await engine()).Stack.open(await sourcesOf(files));
   const end = flags.length === undefined ? stack.size : flags.offset + flags.length;
   if (flags.offset > stack.size || end > stack.size) {
-    throw failure("LAYER_RANGE", `The device has ${stack.size} bytes. Give an --offset and a --length within them.`);
+    throw new CliError(`The device has ${stack.size} bytes. Give an --offset and a --length within them.`);
   }
   using progress = new Progress();
   const buffer = Buffer.allocUnsafeSlow(CHUNK_BYTES);
@@ -168,18 +147,15 @@ async function verify(files: string[], flags: { json?: boolean }): Promise<void>
 async function writeLayer(
   label: string,
   out: string,
-  flags: OutputFlags,
+  flags: WriteFlags,
   write: (options: OutputOptions & WorkOptions) => Promise<WrittenLayer>,
 ): Promise<void> {
   const { compression: algorithm, level, blockSize, threads, tar, uuid, parentUuid, tag: userTag } = flags;
   if (!flags.force && (await stat(out).catch(() => undefined))?.size) {
-    throw failure("LAYER_EXISTS", `${out} exists already. Name another file, or replace it with --force.`);
+    throw new CliError(`${out} exists already. Name another file, or replace it with --force.`);
   }
   if ((algorithm !== "zstd" && level !== undefined) || (algorithm === "none" && blockSize !== undefined)) {
-    throw failure(
-      "LAYER_OPTIONS",
-      `--compression ${algorithm} takes no ${level ? "--level" : "--block-size"}. Leave it out.`,
-    );
+    throw new CliError(`--compression ${algorithm} takes no ${level ? "--level" : "--block-size"}. Leave it out.`);
   }
   const compression = algorithm !== "none" && { algorithm, level, blockSize, threads };
   const written = await watched(label, (work) => write({ compression, tar, uuid, parentUuid, userTag, ...work }));
@@ -187,21 +163,21 @@ async function writeLayer(
   else console.log(`${out}: ${formatBytes(written.size)}, ${written.digest}`);
 }
 
-async function pack(raw: string, out: string, flags: OutputFlags): Promise<void> {
+async function pack(raw: string, out: string, flags: WriteFlags): Promise<void> {
   const { packRawImage } = await engine();
   await writeLayer("Packing", out, flags, (options) => packRawImage(raw, out, options));
 }
 
-async function merge(files: string[], flags: OutputFlags & { output?: string; below?: string[] }): Promise<void> {
+async function merge(files: string[], flags: WriteFlags & { output?: string; below?: string[] }): Promise<void> {
   const { mergeLayers } = await engine();
   const out = flags.output ?? (files.length > 1 ? files.pop() : undefined);
-  if (out === undefined) throw failure("LAYER_OPTIONS", "Name the file to write, last or with --output.");
+  if (out === undefined) throw new CliError("Name the file to write, last or with --output.");
   const below = flags.below && (await sourcesOf(flags.below));
   const sources = await sourcesOf(files);
   await writeLayer("Merging", out, flags, (options) => mergeLayers(sources, out, { ...options, below }));
 }
 
-function withOutputFlags(command: Command): Command {
+function withWriteOptions(command: Command): Command {
   return command
     .addOption(new Option("--compression <name>", "how to compress").choices(["zstd", "lz4", "none"]).default("zstd"))
     .option("--level <n>", "zstd's level (default: 3)", integerBetween(1, 22))
@@ -236,12 +212,12 @@ export function addLayerCommands(program: Command): void {
     .argument("<files...>", FILES_HELP)
     .option("--json", "print JSON")
     .action(verify);
-  withOutputFlags(layer.command("pack"))
+  withWriteOptions(layer.command("pack"))
     .description("make a layer of a raw disk image")
     .argument("<raw>", "the image")
     .argument("<out>", "the layer to write")
     .action(pack);
-  withOutputFlags(layer.command("merge"))
+  withWriteOptions(layer.command("merge"))
     .description("merge adjacent layers into one, or commit a single layer")
     .usage("[options] <files...> <out>")
     .argument("<files...>", FILES_HELP)
@@ -249,11 +225,7 @@ export function addLayerCommands(program: Command): void {
     .option(
       "--below <file>",
       "a layer under the run, bottom first, to fill gaps if the result is too fragmented",
-      collect,
+      collectEach,
     )
     .action(merge);
-}
-
-function collect(value: string, earlier: string[] = []): string[] {
-  return [...earlier, value];
 }

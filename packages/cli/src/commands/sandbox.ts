@@ -1,5 +1,5 @@
 import { type Command, Option } from "commander";
-import { collectPair, integerBetween, parseDuration, timeoutOption } from "../arguments.ts";
+import { collectPair, forEachArgument, integerBetween, parseDuration, timeoutOption } from "../arguments.ts";
 import { Client, type Safety, type SandboxConnection, segment } from "../client.ts";
 import { CliError } from "../errors.ts";
 import { type OutputFlags, printListing, relativeTime, withOutputOptions } from "../listing.ts";
@@ -27,21 +27,6 @@ interface PauseFlags {
 
 const pathOf = async (client: Client, prefix: string): Promise<string> =>
   `/sandboxes/${segment(await client.sandboxId(prefix))}`;
-
-/** One failure does not keep the others from their turn. */
-export async function forEachArgument(
-  names: readonly string[],
-  work: (name: string) => Promise<unknown>,
-): Promise<void> {
-  const failures: string[] = [];
-  for (const name of names) {
-    await work(name).catch((error) => {
-      if (!(error instanceof CliError)) throw error;
-      failures.push(error.message);
-    });
-  }
-  if (failures.length > 0) throw new CliError([...new Set(failures)].join("\nvarve: "));
-}
 
 async function list(flags: OutputFlags & { state?: string; metadata?: Record<string, string> }): Promise<void> {
   const pairs = Object.entries(flags.metadata ?? {}).map((pair) =>

@@ -1,9 +1,9 @@
 import { once } from "node:events";
-import { isIPv6 } from "node:net";
 import type { Command } from "commander";
-import { integerBetween } from "../arguments.ts";
-import { type DiscoveryFlags, schedulerOptionsOf, textOfFile, withDiscoveryOptions } from "../cluster-options.ts";
+import { integerBetween, textOfFile } from "../arguments.ts";
+import { type DiscoveryFlags, schedulerOptionsOf, withDiscoveryOptions } from "../cluster-options.ts";
 import { CliError } from "../errors.ts";
+import { originOf } from "../listener.ts";
 import { type ObserveFlags, withObserveOptions } from "../observe-options.ts";
 
 interface Flags extends DiscoveryFlags, ObserveFlags {
@@ -32,10 +32,8 @@ async function runScheduler(flags: Flags): Promise<void> {
       () => false,
     ),
   );
-  const host = isIPv6(flags.host) ? `[${flags.host}]` : flags.host;
-  console.log(
-    `# The scheduler is ready. For gateways:\nexport VARVE_SCHEDULER=${tls ? "https" : "http"}://${host}:${server.port}`,
-  );
+  const url = originOf(flags.host, server.port, { tls: tls !== undefined });
+  console.log(`# The scheduler is ready. For gateways:\nexport VARVE_SCHEDULER=${url}`);
   await Promise.race([once(process, "SIGTERM"), once(process, "SIGINT")]);
 }
 

@@ -1,12 +1,18 @@
 import { type Command, Option } from "commander";
-import { integerBetween, parseDuration, type ShapeFlags, withAbsolutePath, withShapeOptions } from "../arguments.ts";
+import {
+  forEachArgument,
+  integerBetween,
+  parseDuration,
+  type ShapeFlags,
+  withAbsolutePath,
+  withShapeOptions,
+} from "../arguments.ts";
 import { type BuildAddress, followBuild, watchHint } from "../builds.ts";
 import { Client, type Snapshot, segment } from "../client.ts";
 import { CliError } from "../errors.ts";
 import { type OutputFlags, printListing, relativeTime, withOutputOptions } from "../listing.ts";
 import { formatBytes } from "../output.ts";
 import { Progress } from "../progress.ts";
-import { forEachArgument } from "./sandbox.ts";
 
 interface PullFlags extends ShapeFlags {
   readonly name?: string;
@@ -25,7 +31,7 @@ export function nameOf(image: string): string {
 }
 
 /** Reads the kernel's table, since an image need have neither bash nor curl. */
-export function listensOn(port: number): string {
+function listensOn(port: number): string {
   const hex = port.toString(16).toUpperCase().padStart(4, "0");
   return `grep -qs ':${hex} 0*:0000 0A ' /proc/net/tcp /proc/net/tcp6`;
 }

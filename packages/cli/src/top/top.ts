@@ -1,8 +1,8 @@
 import { setTimeout } from "node:timers/promises";
 import { Client } from "../client.ts";
 import type { TopFlags } from "../commands/top.ts";
-import { printable, relativeTime, wantsJson } from "../listing.ts";
-import { formatBytes, printJson, tableLines } from "../output.ts";
+import { listingLines, printable, relativeTime, wantsJson } from "../listing.ts";
+import { formatBytes, printJson } from "../output.ts";
 import { type Look, look, type NodeView, type SandboxView } from "./look.ts";
 
 const SCREEN = { enter: "\x1b[?1049h\x1b[?25l", leave: "\x1b[?25h\x1b[?1049l", clear: "\x1b[H\x1b[J" };
@@ -34,16 +34,11 @@ const SANDBOX_COLUMNS: Record<string, (sandbox: SandboxView) => string> = {
   NODE: ({ nodeID }) => nodeID,
 };
 
-function table<Item>(items: readonly Item[], columns: Record<string, (item: Item) => string>): string[] {
-  const cells = (item: Item): string[] => Object.values(columns).map((cell) => printable(cell(item)));
-  return tableLines(Object.keys(columns), items.map(cells));
-}
-
 function linesOf({ nodes, sandboxes }: Look): string[] {
   return [
-    ...(nodes ? table(nodes, NODE_COLUMNS) : ["Only an admin key sees the nodes."]),
+    ...(nodes ? listingLines(nodes, NODE_COLUMNS) : ["Only an admin key sees the nodes."]),
     "",
-    ...(sandboxes.length > 0 ? table(sandboxes, SANDBOX_COLUMNS) : ["No sandbox is running."]),
+    ...(sandboxes.length > 0 ? listingLines(sandboxes, SANDBOX_COLUMNS) : ["No sandbox is running."]),
   ];
 }
 

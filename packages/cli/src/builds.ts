@@ -2,7 +2,7 @@
 import { setTimeout } from "node:timers/promises";
 import { type Client, segment } from "./client.ts";
 import { CliError } from "./errors.ts";
-import { printable } from "./listing.ts";
+import { printable, printableText } from "./listing.ts";
 
 const POLL_MS = 200;
 
@@ -32,7 +32,7 @@ export async function followBuild(
     const { status, logEntries, reason } = await client.call<BuildStatus>("GET", `${path}?logsOffset=${offset}`);
     offset += logEntries.length;
     for (const { level, message } of logEntries) {
-      if (level !== "debug") console.error(message.trimEnd().split("\n").map(printable).join("\n"));
+      if (level !== "debug") console.error(printableText(message.trimEnd()));
     }
     const isOver = status === "ready" || status === "error";
     if (!isOver && Date.now() > deadline) throw new CliError(`It is not ready yet. ${watchHint(build)}`);

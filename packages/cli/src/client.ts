@@ -135,7 +135,7 @@ export class Client {
       if (progress) onProgress?.(progress);
       if (item) onItem?.(item);
     }
-    throw new CliError(WENT_AWAY);
+    throw new CliError(WENT_AWAY, { isAway: true });
   }
 
   /** Gives the one sandbox whose ID starts with `prefix`. */
@@ -190,7 +190,10 @@ export class Client {
       [response] = await once(request.end(body && JSON.stringify(body)), "response");
     } catch (cause) {
       const { message, code = message } = cause as NodeJS.ErrnoException;
-      throw new CliError(`Cannot reach ${this.url.origin} (${code}). ${mendFor(code, this.url)}`, { cause });
+      throw new CliError(`Cannot reach ${this.url.origin} (${code}). ${mendFor(code, this.url)}`, {
+        cause,
+        isAway: true,
+      });
     }
     request.on("error", () => {});
     const { statusCode: status = 0 } = response;
@@ -198,12 +201,12 @@ export class Client {
     const refusal = await this.#read<{ message?: unknown } | undefined>(response);
     const message = typeof refusal?.message === "string" ? refusal.message : `The server answered ${status}. ${WHERE}`;
     const mend = status === 401 ? " The key is VARVE_API_KEY, or else what 'varve auth' was given." : "";
-    throw new CliError(message + mend, { status });
+    throw new CliError(message + mend, { status, isAway: status >= 502 && status <= 504 });
   }
 
   async #read<Result>(response: IncomingMessage): Promise<Result> {
     const body = await text(response).catch((cause) => {
-      throw new CliError(WENT_AWAY, { cause });
+      throw new CliError(WENT_AWAY, { cause, isAway: true });
     });
     return (body === "" ? undefined : this.#parse(body, response)) as Result;
   }

@@ -26,6 +26,9 @@ export function printable(text: string): string {
   return text.replace(/\p{Cc}/gu, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`);
 }
 
+/** The same, for text that keeps its lines and tabs. */
+export const printableText = (text: string): string => text.replace(/[^\n\t]+/g, printable);
+
 type Columns<Item> = Record<string, (item: Item) => string>;
 
 export function listingLines<Item>(items: readonly Item[], columns: Columns<Item>): string[] {

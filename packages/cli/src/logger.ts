@@ -1,4 +1,5 @@
 import { type Level, type Logger, pino } from "pino";
+import { printableText } from "./listing.ts";
 
 interface Line {
   readonly msg?: string;
@@ -28,7 +29,8 @@ export function createLogger(level: Level = "info"): Logger {
   const write = (line: string): void => {
     const { msg, err, level: _level, time: _time, ...fields }: Line & Record<string, unknown> = JSON.parse(line);
     const pairs = Object.entries(fields).map(([name, value]) => ` ${name}=${JSON.stringify(value)}`);
-    console.error(`varve: ${msg}${pairs.join("")}${err?.stack ? `\n${err.stack}` : ""}`);
+    // The reason for a loss quotes the guest's console.
+    console.error(printableText(`varve: ${msg}${pairs.join("")}${err?.stack ? `\n${err.stack}` : ""}`));
   };
   return pino(options, { write });
 }

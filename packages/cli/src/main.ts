@@ -19,6 +19,7 @@ import { addStorageCommands } from "./commands/storage.ts";
 import { addTopCommand } from "./commands/top.ts";
 import { addVolumeCommands } from "./commands/volume.ts";
 import { configure } from "./config/configure.ts";
+import { printableText } from "./listing.ts";
 
 /** Expected failures carry a code and say what to do. Anything else is a bug, and its stack is worth showing. */
 function describe(error: unknown): string {
@@ -62,6 +63,6 @@ configure(program);
 try {
   await program.parseAsync();
 } catch (error) {
-  console.error(`varve: ${describe(error)}`);
+  console.error(`varve: ${printableText(describe(error))}`);
   process.exitCode = 1;
 }

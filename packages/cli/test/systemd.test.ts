@@ -26,16 +26,19 @@ test("install writes units that systemd accepts, and uninstall keeps the setting
   expect(await output("systemctl", ["--root", root.path, "is-enabled", "varve"])).toBe("enabled");
   expect(statSync(join(root.path, "etc/varve/varve.env")).mode & 0o777).toBe(0o600);
 
-  const settings = join(root.path, "etc/varve/varve.toml");
+  const [settings, variables] = ["toml", "env"].map((extension) => join(root.path, `etc/varve/varve.${extension}`));
   writeFileSync(settings, 'data-dir = "/data"\n');
   await output(VARVE, ["install", "--root", root.path], { env: { VARVE_DATA_DIR: "/of/this/shell" } });
   expect(readFileSync(units[1], "utf8")).toContain("RequiresMountsFor=/data ");
-  expect((await run(VARVE, ["install", "--root", root.path, "--data-dir", "/other"])).stderr).toContain("Set data-dir");
 
   mkdirSync(join(root.path, "data"));
-  writeFileSync(join(root.path, "data/records.sqlite"), "");
+  writeFileSync(join(root.path, "data/other.toml"), 'data-dir = "/named"\n');
+  writeFileSync(variables, "VARVE_CONFIG=/data/other.toml\n");
+  const { stderr } = await run(VARVE, ["install", "--root", root.path, "--data-dir", "/other"]);
+  expect(stderr).toContain("other.toml exists, and the data directory is /named. Set data-dir there.");
+
   await output(VARVE, ["uninstall", "--root", root.path]);
-  expect(filesIn(root.path)).toEqual(["data/records.sqlite", "etc/varve/varve.env", "etc/varve/varve.toml"]);
+  expect(filesIn(root.path)).toEqual(["data/other.toml", "etc/varve/varve.env", "etc/varve/varve.toml"]);
   expect(readFileSync(settings, "utf8")).toBe('data-dir = "/data"\n');
 });
 

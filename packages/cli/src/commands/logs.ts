@@ -33,6 +33,7 @@ async function* entriesOf(client: Client, id: string, flags: LogFlags): AsyncGen
     return (await client.call<{ logs: Entry[] }>("GET", path)).logs;
   };
   let cursor = flags.since === undefined ? 0 : Math.max(0, Date.now() - 1000 * flags.since);
+  let wasAway = false;
   for (let page = await read(cursor); page.length > 0 || flags.follow; ) {
     yield* page;
     // No two entries share a time.
@@ -42,10 +43,16 @@ async function* entriesOf(client: Client, id: string, flags: LogFlags): AsyncGen
       page = await read(cursor);
       // A lost sandbox keeps its log, and only its description says that it has ended.
       if (flags.follow && page.length === 0) await client.call("GET", `/sandboxes/${segment(id)}`);
+      wasAway = false;
     } catch (error) {
-      if (!(error instanceof CliError && error.status === 404)) throw error;
-      yield* await read(cursor).catch(() => []);
-      return console.error("The sandbox has ended.");
+      if (!(error instanceof CliError)) throw error;
+      if (error.status === 404) {
+        yield* await read(cursor).catch(() => []);
+        return console.error("The sandbox has ended.");
+      }
+      if (!flags.follow || !error.isAway) throw error;
+      if (!wasAway) console.error("Waiting for the server, which does not answer.");
+      [page, wasAway] = [[], true];
     }
   }
 }

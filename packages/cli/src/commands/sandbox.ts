@@ -2,7 +2,7 @@ import { type Command, Option } from "commander";
 import { collectPair, forEachArgument, integerBetween, parseDuration, timeoutOption } from "../arguments.ts";
 import { Client, type Safety, type SandboxConnection, segment } from "../client.ts";
 import { CliError } from "../errors.ts";
-import { type OutputFlags, printListing, relativeTime, withOutputOptions } from "../listing.ts";
+import { type OutputFlags, printable, printListing, relativeTime, withOutputOptions } from "../listing.ts";
 import { formatBytes } from "../output.ts";
 import { describeSafety, WAIT_HELP, waitUntilPublished } from "../safety.ts";
 import { addLogsCommand } from "./logs.ts";
@@ -61,7 +61,7 @@ async function fork(id: string, flags: { count: number; timeout: number }): Prom
   const outcomes = await client.call<Outcome[]>("POST", `${await pathOf(client, id)}/fork`, flags);
   for (const [index, { sandbox, error }] of outcomes.entries()) {
     if (sandbox) console.log(sandbox.sandboxID);
-    else console.error(`varve: child ${index + 1} did not start: ${error?.message}`);
+    else console.error(`varve: child ${index + 1} did not start: ${printable(`${error?.message}`)}`);
   }
   if (outcomes.some(({ error }) => error)) process.exitCode = 1;
 }

@@ -2,7 +2,7 @@
 import { randomUUID } from "node:crypto";
 import { createWriteStream } from "node:fs";
 import { chmod, lstat, mkdir, rename, rm, stat, symlink } from "node:fs/promises";
-import { dirname, join, posix } from "node:path";
+import { dirname, join, posix, sep } from "node:path";
 import { pipeline } from "node:stream/promises";
 import { NodeKind } from "@varve/e2b-api/envd-client";
 import { CliError } from "../errors.ts";
@@ -22,7 +22,8 @@ export function checkTree(nodes: readonly Node[]): void {
   const kinds = new Map<string, number>();
   for (const { path, kind } of nodes) {
     const parts = path.split("/");
-    const isPlain = parts.every((part) => !["", ".", ".."].includes(part));
+    // On Windows a backslash divides a path too.
+    const isPlain = parts.every((part) => !["", ".", ".."].includes(part) && !part.includes(sep));
     const isInside = isPlain && kinds.get(parts.slice(0, -1).join("/")) === NodeKind.DIRECTORY;
     if (kinds.has(path) || (kinds.size === 0 ? path !== "" : !isInside)) {
       throw new CliError(`The sandbox lists ${JSON.stringify(path)} twice or out of place. Nothing was downloaded.`);

@@ -86,13 +86,14 @@ export async function install(flags: InstallFlags, serve: Command, schema: Schem
   const at = openRoot(flags.root);
   writeStarters(at, flags.dataDir);
   // The settings as the unit will have them, which is without this shell's variables.
-  const env = { ...parseEnv(readFileSync(at(ENVIRONMENT_FILE), "utf8")), VARVE_CONFIG: at(DEFAULT_FILE) };
+  const env = parseEnv(readFileSync(at(ENVIRONMENT_FILE), "utf8"));
+  env.VARVE_CONFIG = at(env.VARVE_CONFIG || DEFAULT_FILE);
   for (const { variable } of schema.get("serve")?.values() ?? []) delete process.env[variable];
   exportToLibraries(await resolveSettings(serve, "serve", schema, env));
   const settings = serve.opts<ServeFlags>();
   if (flags.dataDir && resolve(flags.dataDir) !== settings.dataDir) {
     throw new CliError(
-      `${at(DEFAULT_FILE)} exists, and the data directory is ${settings.dataDir}. Set data-dir there.`,
+      `${env.VARVE_CONFIG} exists, and the data directory is ${settings.dataDir}. Set data-dir there.`,
     );
   }
   if (flags.root === undefined && !flags.force) await checkHost(settings);

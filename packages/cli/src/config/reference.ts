@@ -89,7 +89,7 @@ sizes in bytes and durations in seconds.
 ${table(
   ["Kind", "Written as"],
   [
-    ["Size", "`4096`, `512MiB`, `20 gb`, `1.5T`. Every unit is binary"],
+    ["Size", "`1048576` bytes, `512MiB`, `20 gb`, `1.5T`. Every unit is binary"],
     ["Duration", "`300` seconds, `90s`, `5m`, `5 min`, `1h30m`, `30 days`"],
     [
       "Switch",

@@ -5,12 +5,13 @@ import { cpSync, existsSync, readFileSync, rmSync } from "node:fs";
 import { basename, join, resolve } from "node:path";
 
 const root = resolve(import.meta.dirname, "..");
+/** The lock file lists nested packages by themselves. Types and source maps are half of all files, and nothing runs them. */
+const LEFT_OUT = /^(node_modules|__pycache__)$|\.(d\.[cm]?ts|[cm]?[jt]s\.map)$/;
 const readJson = (path: string) => JSON.parse(readFileSync(join(root, path), "utf8"));
 
 function copy(path: string): void {
   const target = join(root, "dist", path.replace(/^packages\//, "node_modules/@varve/"));
-  // The lock file lists nested packages by themselves.
-  const filter = (source: string): boolean => !["node_modules", "__pycache__"].includes(basename(source));
+  const filter = (source: string): boolean => !LEFT_OUT.test(basename(source));
   // An optional package may be for another platform.
   if (existsSync(join(root, path))) cpSync(join(root, path), target, { recursive: true, filter });
 }
@@ -22,7 +23,9 @@ function bundle(): void {
     if (path === "" || dev || link) continue;
     if (path.includes("node_modules/")) copy(path);
     else {
-      execFileSync(process.execPath, [join(root, "scripts/compile-package.ts")], { cwd: join(root, path) });
+      execFileSync(process.execPath, [join(root, "scripts/compile-package.ts"), "--no-types"], {
+        cwd: join(root, path),
+      });
       for (const name of ["package.json", ...readJson(`${path}/package.json`).files]) copy(`${path}/${name}`);
     }
   }

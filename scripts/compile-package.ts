@@ -1,10 +1,12 @@
 // Compiles the package in the working directory to dist/. Node runs no TypeScript from node_modules.
+// A library gets its types too, unless --no-types is given.
 import { execFileSync } from "node:child_process";
 import { mkdtempDisposableSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 
 const root = resolve(import.meta.dirname, "..");
-const isLibrary = "exports" in JSON.parse(readFileSync("package.json", "utf8"));
+const declaration =
+  "exports" in JSON.parse(readFileSync("package.json", "utf8")) && !process.argv.includes("--no-types");
 // Inside the checkout, so that the compiler finds the workspace's type packages.
 using scratch = mkdtempDisposableSync(join(root, "node_modules", ".compile-"));
 const project = join(scratch.path, "tsconfig.json");
@@ -16,7 +18,9 @@ writeFileSync(
     compilerOptions: {
       rootDir: resolve("src"),
       outDir: resolve("dist"),
-      declaration: isLibrary,
+      declaration,
+      // Only declarations depend on what a file imports.
+      ...(!declaration && { noResolve: true, types: [] }),
       stripInternal: true,
       noCheck: true,
     },

@@ -6,6 +6,7 @@ const LONGEST = [
   "test/failures.cluster.test.ts",
   "packages/kube/test/controller.kube.test.ts",
   "test/ownership.cluster.test.ts",
+  "test/install.e2e.test.ts",
   "test/bench.e2e.test.ts",
   "test/templates.e2e.test.ts",
   "test/repository.e2e.test.ts",

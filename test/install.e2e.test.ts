@@ -46,23 +46,21 @@ async function installTarballsWithoutCompiler(): Promise<void> {
   });
 }
 
+/** npm installs a repository's development tools before it packs it. Only the compiler takes part in that. */
+function manifestWithOnlyTheCompiler(): string {
+  const manifest = JSON.parse(readFileSync(join(CHECKOUT, "package.json"), "utf8"));
+  return JSON.stringify({ ...manifest, devDependencies: { typescript: manifest.devDependencies.typescript } });
+}
+
 /** The repository has the files as they are now, committed or not. */
 async function installFromGit(): Promise<void> {
-  const git = (...args: string[]): Promise<string> =>
-    output("git", ["--git-dir", at("varve.git"), "--work-tree", CHECKOUT, ...args], { cwd: CHECKOUT });
+  const env = { GIT_DIR: at("varve.git"), GIT_WORK_TREE: CHECKOUT };
+  const git = (args: string[], input?: string): Promise<string> => output("git", args, { cwd: CHECKOUT, env, input });
   await output("git", ["init", "--quiet", "--bare", at("varve.git")]);
-  await git("add", "--all");
-  await git(
-    "-c",
-    "user.name=test",
-    "-c",
-    "user.email=test@varve.test",
-    "commit",
-    "--quiet",
-    "--no-gpg-sign",
-    "-m",
-    "Test",
-  );
+  await git(["add", "--all"]);
+  const manifest = await git(["hash-object", "-w", "--stdin"], manifestWithOnlyTheCompiler());
+  await git(["update-index", "--cacheinfo", `100644,${manifest},package.json`]);
+  await git(["-c", "user.name=test", "-c", "user.email=test@varve.test", "commit", "--no-gpg-sign", "-m", "Test"]);
   await output("npm", [...INSTALL, "--prefix", at("git-prefix"), `git+file://${at("varve.git")}`], {
     cwd: scratch,
     env: outside,

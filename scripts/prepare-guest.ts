@@ -1,7 +1,8 @@
 // Fetches the guest kernel, and on a KVM host Firecracker, and makes the base image, so that a first `varve serve` has neither left to do.
 // With --tests it also makes the code interpreter's image.
+
+import { messageOf } from "@varve/native/portable";
 import { interpreterImage } from "../packages/runtime/src/apps/images.ts";
-import { messageOf } from "../packages/runtime/src/errors.ts";
 import { defaultCacheDirectory } from "../packages/runtime/src/host/cache.ts";
 import { ensureDebianImage } from "../packages/runtime/src/host/debian-image.ts";
 import { fillCache } from "../packages/runtime/src/host/fill-cache.ts";

@@ -15,7 +15,6 @@ export {
   allocateSync,
   closeDescriptor,
   dataExtents,
-  type LockMode,
   lock,
   punchHoleSync,
   reserveSync,

@@ -1,3 +1,5 @@
+import { codeOf } from "@varve/native/portable";
+
 export type ImageErrorCode =
   | "IMAGE_BAD_REFERENCE"
   | "IMAGE_NOT_FOUND"
@@ -25,14 +27,6 @@ export class ImageError extends Error {
   }
 }
 
-export function errorCode(error: unknown): string | undefined {
-  return error instanceof Error && "code" in error && typeof error.code === "string" ? error.code : undefined;
-}
-
-export function errorMessage(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
-}
-
 /** Quotes text from an image or a server, so that it can neither flood nor steer a terminal. */
 export function quoted(text: string): string {
   const shown = text.length > 300 ? `${text.slice(0, 300)}…` : text;
@@ -44,7 +38,7 @@ export async function ifExists<T>(work: Promise<T>): Promise<T | undefined> {
   try {
     return await work;
   } catch (error) {
-    if (errorCode(error) === "ENOENT" || errorCode(error) === "ENOTDIR") return undefined;
+    if (codeOf(error) === "ENOENT" || codeOf(error) === "ENOTDIR") return undefined;
     throw error;
   }
 }

@@ -1,3 +1,5 @@
+import { codeOf } from "@varve/native/portable";
+
 /**
  * - `CORRUPT`: the bytes are wrong, and reading them again will not help.
  * - `UNSUPPORTED`: the bytes are sound, but of a kind that this library does not read.
@@ -45,14 +47,10 @@ export function closed(name: string): OverlaybdError {
   return new OverlaybdError("OVERLAYBD_CLOSED", `Cannot use ${name}: it is closed.`);
 }
 
-export function systemCode(error: unknown): unknown {
-  return error instanceof Error && "code" in error ? error.code : undefined;
-}
-
 /** Names what a system error interrupted, as in `read /layers/base at byte 512`. */
 export function ioError(action: string, cause: unknown): OverlaybdError {
   if (cause instanceof OverlaybdError) return cause;
-  const full = ["ENOSPC", "EDQUOT", "EFBIG"].includes(String(systemCode(cause)));
+  const full = ["ENOSPC", "EDQUOT", "EFBIG"].includes(String(codeOf(cause)));
   // Node ends its messages with the system call and the path, which `action` gives already.
   const reason = cause instanceof Error ? cause.message.split(", ")[0] : String(cause);
   const message = `Cannot ${action}: ${reason}.${full ? " Free some space and try again." : ""}`;

@@ -1,3 +1,5 @@
+import { codeOf, messageOf } from "@varve/native/portable";
+
 export type RuntimeErrorCode =
   | "BAD_REQUEST"
   | "CLUSTER_UNAVAILABLE"
@@ -33,14 +35,6 @@ export class RuntimeError extends Error {
     super(message, options);
     this.code = code;
   }
-}
-
-export function codeOf(error: unknown): string | undefined {
-  return error instanceof Error && "code" in error && typeof error.code === "string" ? error.code : undefined;
-}
-
-export function messageOf(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
 }
 
 const SQLITE_FULL = 13;

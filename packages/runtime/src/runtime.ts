@@ -1,11 +1,12 @@
 import { availableParallelism } from "node:os";
+import { codeOf, messageOf } from "@varve/native/portable";
 import pLimit from "p-limit";
 import { assemble, type Parts, type RuntimeOptions } from "./assembly.ts";
 import { waitAtMost } from "./async/settle.ts";
 import { Builds } from "./builds/builds.ts";
 import { Member } from "./cluster/member.ts";
 import { blobsOf } from "./content.ts";
-import { codeOf, messageOf, RuntimeError } from "./errors.ts";
+import { RuntimeError } from "./errors.ts";
 import { DataDirectory } from "./host/data-directory.ts";
 import { newId } from "./ids.ts";
 import { Sandboxes } from "./lifecycle/sandboxes.ts";

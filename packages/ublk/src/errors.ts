@@ -1,3 +1,5 @@
+import { codeOf, messageOf } from "@varve/native/portable";
+
 export type DeviceErrorCode =
   | "DEVICE_BAD_REQUEST"
   | "DEVICE_BUSY"
@@ -19,10 +21,6 @@ export class DeviceError extends Error {
   }
 }
 
-export function codeOf(error: unknown): string | undefined {
-  return error instanceof Error && "code" in error && typeof error.code === "string" ? error.code : undefined;
-}
-
 const CAUSES_MAX = 8;
 
 /** The codes of an error and of its causes. */
@@ -35,10 +33,6 @@ export function causeCodes(error: unknown): (string | undefined)[] {
 
 export function isFullDisk(error: unknown): boolean {
   return causeCodes(error).some((code) => code === "ENOSPC" || code === "EDQUOT");
-}
-
-export function messageOf(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
 }
 
 /** An error as it crosses to another thread or process. One without a code is a fault of the daemon's. */

@@ -1,6 +1,7 @@
 import { loadPages } from "@varve/native";
+import { codeOf, messageOf } from "@varve/native/portable";
 import type { ByteRange } from "./devices.ts";
-import { codeOf, DeviceError, messageOf } from "./errors.ts";
+import { DeviceError } from "./errors.ts";
 
 /** The kernel's default read-ahead, which is the most that it reads for one piece of advice. */
 const PIECE_BYTES = 128 << 10;

@@ -14,7 +14,7 @@ const stored = (team: string, name: string): string =>
   team === DEFAULT_TEAM && !name.includes("/") ? name : `${team}/${name}`;
 
 /** The stored form of a name that a team gives to a template or snapshot. The runtime checks its spelling. */
-export function qualifyName(team: string, given: string): string {
+function qualifyName(team: string, given: string): string {
   const { namespace = team, name } = split(given);
   if (namespace === team) return stored(team, name);
   throw new HttpError(400, `name: its namespace must be the team's own, "${team}". Leave it out.`);

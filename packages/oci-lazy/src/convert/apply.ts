@@ -1,4 +1,5 @@
-import { errorCode, errorMessage, ImageError } from "../errors.ts";
+import { codeOf, messageOf } from "@varve/native/portable";
+import { ImageError } from "../errors.ts";
 import { BLOCK_SIZE, FileType, TYPE_MODES } from "../ext4/geometry.ts";
 import { PATH_SIZE_MAX } from "../ext4/volume.ts";
 import type { Metadata, WritableVolume } from "../ext4/writable-volume.ts";
@@ -126,11 +127,9 @@ function belongsInImage(name: string, type: EntryType): boolean {
 function aboutEntry(error: unknown, { path }: TarEntry): unknown {
   const at = `at ${shownPath(path)}`;
   if (error instanceof ImageError) return new ImageError(error.code, `${at}, ${error.message}`);
-  if (errorCode(error) === "EXT4_ATTRIBUTES_TOO_LARGE")
+  if (codeOf(error) === "EXT4_ATTRIBUTES_TOO_LARGE")
     return limit(`${at}, extended attributes pass ext4's limit of 4 KiB`);
-  return errorCode(error)?.startsWith("EXT4_")
-    ? invalid(`${at}, ext4 refuses the entry: ${errorMessage(error)}`)
-    : error;
+  return codeOf(error)?.startsWith("EXT4_") ? invalid(`${at}, ext4 refuses the entry: ${messageOf(error)}`) : error;
 }
 
 function invalid(what: string): ImageError {

@@ -1,6 +1,7 @@
 import { join, resolve } from "node:path";
+import { codeOf } from "@varve/native/portable";
 import { Layer as OpenLayer, Stack } from "@varve/overlaybd";
-import { errorCode, ImageError } from "../errors.ts";
+import { ImageError } from "../errors.ts";
 import { GROUP_SIZE, GROUPS_MAX } from "../ext4/geometry.ts";
 import type { PrepareOptions } from "../image.ts";
 import type { ConvertRequest } from "../jobs/protocol.ts";
@@ -90,7 +91,7 @@ async function convertOne(
     return { ...written, path: request.output };
   } catch (error) {
     // Damage trips a decoder long before the digest is known. If the digest is wrong, that is the cause to name.
-    if (errorCode(error) === "IMAGE_INVALID") await drain(source.bytes(signal));
+    if (codeOf(error) === "IMAGE_INVALID") await drain(source.bytes(signal));
     throw error;
   }
 }

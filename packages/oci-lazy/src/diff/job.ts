@@ -1,4 +1,5 @@
-import { errorCode, errorMessage, ImageError } from "../errors.ts";
+import { codeOf, messageOf } from "@varve/native/portable";
+import { ImageError } from "../errors.ts";
 import { type FileTypeName, ROOT_INODE, TYPE_MASK, TYPE_MODES } from "../ext4/geometry.ts";
 import { type Device, type Status, Volume } from "../ext4/volume.ts";
 import type { DiffRequest } from "../jobs/protocol.ts";
@@ -19,8 +20,8 @@ class Side {
     try {
       this.volume = Volume.openReadOnly(device);
     } catch (error) {
-      if (!errorCode(error)?.startsWith("EXT4_")) throw error;
-      throw new ImageError("IMAGE_INVALID", `the ${which} holds no sound ext4 file system: ${errorMessage(error)}`);
+      if (!codeOf(error)?.startsWith("EXT4_")) throw error;
+      throw new ImageError("IMAGE_INVALID", `the ${which} holds no sound ext4 file system: ${messageOf(error)}`);
     }
   }
 

@@ -1,6 +1,7 @@
 import { createRequire } from "node:module";
 import { join } from "node:path";
-import { errorMessage, ImageError } from "../errors.ts";
+import { messageOf } from "@varve/native/portable";
+import { ImageError } from "../errors.ts";
 
 export type Handle = object;
 type Transfer = (position: number, length: number) => void;
@@ -37,7 +38,7 @@ function load(): Binding {
     return createRequire(import.meta.url)(join(import.meta.dirname, "..", "..", "build", "ext4.node"));
   } catch (cause) {
     const mend = "Build it with 'npm rebuild @varve/oci-lazy', or with 'npm run setup' in a checkout";
-    const reason = errorMessage(cause).split("\n")[0];
+    const reason = messageOf(cause).split("\n")[0];
     throw new ImageError("IMAGE_LOCAL", `the binding to libext2fs does not load: ${reason}. ${mend}`, { cause });
   }
 }

@@ -1,5 +1,7 @@
 // The entry point of a job's process.
-import { errorCode, errorMessage, ImageError } from "../errors.ts";
+
+import { codeOf, messageOf } from "@varve/native/portable";
+import { ImageError } from "../errors.ts";
 import { ParentDevice, receiveStart, send } from "./channel.ts";
 
 try {
@@ -14,8 +16,8 @@ try {
   }
   send({ done: true });
 } catch (error) {
-  const code = errorCode(error);
+  const code = codeOf(error);
   if (code === undefined) throw error;
   const fallback = code.startsWith("EXT4_") ? "IMAGE_INVALID" : "IMAGE_LOCAL";
-  send({ error: { code: error instanceof ImageError ? error.code : fallback, message: errorMessage(error) } });
+  send({ error: { code: error instanceof ImageError ? error.code : fallback, message: messageOf(error) } });
 }

@@ -1,5 +1,5 @@
+import { codeOf } from "@varve/native/portable";
 import { parseTrace } from "@varve/overlaybd";
-import { errorCode } from "../errors.ts";
 import { TarMembers } from "../tar/members.ts";
 import { decompressed } from "./compression.ts";
 import { type Bytes, collect } from "./content.ts";
@@ -26,7 +26,7 @@ export async function readTrace(layer: Bytes): Promise<Uint8Array | undefined> {
     const trace = member && archive.subarray(member.position, member.position + member.size);
     return trace && parseTrace(trace).length > 0 ? trace : undefined;
   } catch (error) {
-    if (/^(OVERLAYBD_CORRUPT|IMAGE_(INVALID|LIMIT|UNSUPPORTED|DIGEST_MISMATCH))$/.test(errorCode(error) ?? ""))
+    if (/^(OVERLAYBD_CORRUPT|IMAGE_(INVALID|LIMIT|UNSUPPORTED|DIGEST_MISMATCH))$/.test(codeOf(error) ?? ""))
       return undefined;
     throw error;
   }

@@ -1,6 +1,7 @@
 import { pipeline, Readable, type Transform } from "node:stream";
 import { createGunzip, createZstdDecompress } from "node:zlib";
-import { errorCode, errorMessage, ImageError } from "../errors.ts";
+import { codeOf, messageOf } from "@varve/native/portable";
+import { ImageError } from "../errors.ts";
 import { type Bytes, PIECE_SIZE } from "./content.ts";
 import { cutAtFrames } from "./zstd-frames.ts";
 
@@ -44,7 +45,7 @@ export async function* decompressed(bytes: Bytes, what: string): AsyncGenerator<
       () => {},
     );
   } catch (cause) {
-    if (!/^(Z_|ZSTD_)/.test(errorCode(cause) ?? "")) throw cause;
-    throw new ImageError("IMAGE_INVALID", `${what} is not valid ${compression}: ${errorMessage(cause)}.`, { cause });
+    if (!/^(Z_|ZSTD_)/.test(codeOf(cause) ?? "")) throw cause;
+    throw new ImageError("IMAGE_INVALID", `${what} is not valid ${compression}: ${messageOf(cause)}.`, { cause });
   }
 }

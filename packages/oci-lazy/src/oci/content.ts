@@ -1,7 +1,8 @@
 import { createHash, type Hash } from "node:crypto";
 import { createReadStream } from "node:fs";
+import { messageOf } from "@varve/native/portable";
 import type { z } from "zod";
-import { errorMessage, ImageError, quoted } from "../errors.ts";
+import { ImageError, quoted } from "../errors.ts";
 
 export type Bytes = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
 
@@ -96,7 +97,7 @@ export function parseJson<T>(schema: z.ZodType<T>, bytes: Uint8Array, what: stri
   try {
     json = JSON.parse(new TextDecoder().decode(bytes));
   } catch (cause) {
-    throw new ImageError("IMAGE_INVALID", `${what} is not JSON: ${quoted(errorMessage(cause))}.`, { cause });
+    throw new ImageError("IMAGE_INVALID", `${what} is not JSON: ${quoted(messageOf(cause))}.`, { cause });
   }
   const result = schema.safeParse(json);
   if (result.success) return result.data;

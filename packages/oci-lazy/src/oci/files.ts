@@ -1,11 +1,7 @@
 import { randomUUID } from "node:crypto";
-import { open, rename, rm, writeFile } from "node:fs/promises";
+import { rename, rm, writeFile } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
-
-export async function syncPath(path: string): Promise<void> {
-  await using handle = await open(path, "r");
-  await handle.sync();
-}
+import { syncPath } from "@varve/native/portable";
 
 /** A name beside `path` to build a file under. Whatever still has that name at the end is removed. */
 export function draftOf(path: string): { path: string } & AsyncDisposable {

@@ -1,7 +1,8 @@
 import { execFile } from "node:child_process";
 import { readFile } from "node:fs/promises";
+import { codeOf } from "@varve/native/portable";
 import { z } from "zod";
-import { errorCode, ImageError, ifExists, quoted } from "../errors.ts";
+import { ImageError, ifExists, quoted } from "../errors.ts";
 import { canonicalRegistry, DOCKER_HUB } from "../reference.ts";
 
 /** A password, or a refresh token that only a token server takes. */
@@ -69,7 +70,7 @@ function askHelper(name: string, server: string): Promise<Credentials | undefine
   return new Promise<string | undefined>((resolve, reject) => {
     const child = execFile(program, ["get"], { timeout: HELPER_TIMEOUT_MS }, (error, stdout, stderr) => {
       if (!error) resolve(stdout);
-      else if (errorCode(error) === "ENOENT") reject(failure("is named in the auth file, but is not on the PATH"));
+      else if (codeOf(error) === "ENOENT") reject(failure("is named in the auth file, but is not on the PATH"));
       else if (/credentials not found/i.test(stdout + stderr)) resolve(undefined);
       else if (error.killed) reject(failure(`gave no answer in ${HELPER_TIMEOUT_MS / 1000} s`));
       // Helpers report errors on standard output, where a half-written answer could hold the secret.

@@ -1,4 +1,5 @@
-import { errorCode, errorMessage, ImageError } from "../errors.ts";
+import { codeOf, messageOf } from "@varve/native/portable";
+import { ImageError } from "../errors.ts";
 
 const ATTEMPTS = 6;
 const UNREACHABLE = new Set(["ECONNREFUSED", "ENOTFOUND", "EAI_AGAIN", "ENETUNREACH", "EHOSTUNREACH"]);
@@ -13,8 +14,8 @@ export class FirstContact {
       this.#attemptsLeft = Infinity;
       return result;
     } catch (cause) {
-      if (!UNREACHABLE.has(errorCode(cause) ?? "") || --this.#attemptsLeft > 0) throw cause;
-      const reason = errorMessage(cause) || errorCode(cause);
+      if (!UNREACHABLE.has(codeOf(cause) ?? "") || --this.#attemptsLeft > 0) throw cause;
+      const reason = messageOf(cause) || codeOf(cause);
       throw new ImageError("IMAGE_REGISTRY", `Cannot reach the registry of ${what}: ${reason}.`, { cause });
     }
   }

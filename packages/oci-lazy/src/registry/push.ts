@@ -1,8 +1,9 @@
 import { Readable } from "node:stream";
 import { setTimeout as sleep } from "node:timers/promises";
+import { messageOf } from "@varve/native/portable";
 import { isTransient, retry } from "@varve/overlaybd/internal";
 import { type RetryPolicy, TransientError } from "@varve/overlaybd/remote";
-import { errorMessage, ImageError } from "../errors.ts";
+import { ImageError } from "../errors.ts";
 import { type Bytes, type Content, digestOf } from "../oci/content.ts";
 import { MEDIA_TYPES } from "../oci/manifest.ts";
 import type { Answer, Endpoint } from "./endpoint.ts";
@@ -72,7 +73,7 @@ export class Pusher {
           cause instanceof TransientError ? cause.retryAfterMs : 0,
         );
         if (attempt === UPLOAD_ATTEMPTS || pauseMs > UPLOAD_PAUSE_MS_MAX) {
-          const message = `Cannot upload ${content.digest} to ${this.#name}: ${errorMessage(cause)}.`;
+          const message = `Cannot upload ${content.digest} to ${this.#name}: ${messageOf(cause)}.`;
           throw new ImageError("IMAGE_REGISTRY", message, { cause });
         }
         await sleep(pauseMs, undefined, { signal: this.#options.signal });

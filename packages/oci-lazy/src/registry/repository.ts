@@ -1,6 +1,7 @@
+import { codeOf } from "@varve/native/portable";
 import { rangeHeaders, rangeResponse, retry } from "@varve/overlaybd/internal";
 import { type RemoteBlob, type RetryPolicy, TransientError } from "@varve/overlaybd/remote";
-import { errorCode, ImageError } from "../errors.ts";
+import { ImageError } from "../errors.ts";
 import { layerIdentity, type RegistryAccess } from "../location.ts";
 import { algorithmOf, type Content, collect, digestOf } from "../oci/content.ts";
 import { MANIFEST_SIZE_MAX, MEDIA_TYPES } from "../oci/manifest.ts";
@@ -115,7 +116,7 @@ export class Repository {
       try {
         return await work(endpoint);
       } catch (error) {
-        if (errorCode(error) !== "IMAGE_NOT_FOUND") this.#rest(endpoint, signal);
+        if (codeOf(error) !== "IMAGE_NOT_FOUND") this.#rest(endpoint, signal);
         signal.throwIfAborted();
       }
     }

@@ -3,10 +3,11 @@ import { isIPv4 } from "node:net";
 import { join } from "node:path";
 import type { Readable } from "node:stream";
 import { createSecureContext, getCACertificates, type SecureContext } from "node:tls";
+import { codeOf, messageOf } from "@varve/native/portable";
 import { isTransient } from "@varve/overlaybd/internal";
 import { LRUCache } from "lru-cache";
 import { Agent, type Dispatcher, EnvHttpProxyAgent, request } from "undici";
-import { errorCode, errorMessage, ImageError, ifExists } from "../errors.ts";
+import { ImageError, ifExists } from "../errors.ts";
 import type { RegistryAccess } from "../location.ts";
 import { checkPublic, publicLookup } from "./public-addresses.ts";
 
@@ -56,7 +57,7 @@ export class Transport implements AsyncDisposable {
       return response;
     } catch (error) {
       if (signal?.aborted || isTransient(error)) throw error;
-      const code = errorCode(error) ?? "";
+      const code = codeOf(error) ?? "";
       if (!/CERT|SSL|TLS|UNABLE_TO|EPROTO/.test(code) && !(error instanceof ImageError)) throw error;
       // The next request reads the certificates again, so mending them needs no restart.
       this.#dispatchers.delete(key);
@@ -75,13 +76,13 @@ export class Transport implements AsyncDisposable {
 /** Whether a failure says that the other side speaks no TLS at all. */
 export function spokePlainHttp(error: unknown): boolean {
   const cause = error instanceof ImageError ? error.cause : error;
-  return /wrong.version.number|packet.length.too.long/i.test(`${errorCode(cause)} ${errorMessage(cause)}`);
+  return /wrong.version.number|packet.length.too.long/i.test(`${codeOf(cause)} ${messageOf(cause)}`);
 }
 
 function tlsFailure(url: URL, directory: string, cause: unknown): ImageError {
   const message = spokePlainHttp(cause)
     ? `${url.host} does not speak HTTPS. To allow plain HTTP, pass --plain-http or list it in VARVE_PLAIN_HTTP.`
-    : `TLS with ${url.host} failed: ${errorMessage(cause).trim()}. For a private authority, put its certificate in ` +
+    : `TLS with ${url.host} failed: ${messageOf(cause).trim()}. For a private authority, put its certificate in ` +
       `${join(directory || "CERT_DIR/HOST", "ca.crt")}.`;
   return new ImageError("IMAGE_REGISTRY", message, { cause });
 }
@@ -110,7 +111,7 @@ async function secureContextOf(directory: string, anonymous: boolean): Promise<S
       ...(client && { cert: await read(client), key: await read(client.replace(/cert$/, "key")) }),
     });
   } catch (cause) {
-    throw new ImageError("IMAGE_LOCAL", `Cannot use the certificates in ${directory}: ${errorMessage(cause)}`, {
+    throw new ImageError("IMAGE_LOCAL", `Cannot use the certificates in ${directory}: ${messageOf(cause)}`, {
       cause,
     });
   }

@@ -2,7 +2,8 @@ import { constants, linkSync, openSync, readFileSync, renameSync } from "node:fs
 import { mkdir, open, readdir, unlink } from "node:fs/promises";
 import { dirname } from "node:path";
 import { tryLock } from "@varve/native";
-import { attempt, attemptSync, OverlaybdError, systemCode } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
+import { attempt, attemptSync, OverlaybdError } from "../errors.ts";
 import type { FileSystem } from "./file-system.ts";
 import { LocalFile } from "./local-file.ts";
 
@@ -13,7 +14,7 @@ async function unlessMissing<T>(work: Promise<T>): Promise<T | undefined> {
   try {
     return await work;
   } catch (error) {
-    if (error instanceof Error && systemCode(error.cause) === "ENOENT") return undefined;
+    if (error instanceof Error && codeOf(error.cause) === "ENOENT") return undefined;
     throw error;
   }
 }
@@ -24,8 +25,8 @@ async function makeDirectories(path: string, parents?: string[]): Promise<string
     await mkdir(path);
     return [...(parents ?? []), path];
   } catch (error) {
-    if (systemCode(error) === "EEXIST") return parents ?? [];
-    if (systemCode(error) !== "ENOENT" || parents) throw error;
+    if (codeOf(error) === "EEXIST") return parents ?? [];
+    if (codeOf(error) !== "ENOENT" || parents) throw error;
     return makeDirectories(path, await makeDirectories(dirname(path)));
   }
 }

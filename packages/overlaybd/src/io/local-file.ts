@@ -2,8 +2,9 @@ import { close, constants, fdatasync, fstatSync, ftruncateSync, open, readSync }
 import { stat } from "node:fs/promises";
 import { promisify } from "node:util";
 import { dataExtents, MappedWriter, punchHoleSync, readAt, readCached, reserveSync, writeFully } from "@varve/native";
+import { codeOf } from "@varve/native/portable";
 import type { ByteSource } from "../byte-source.ts";
-import { attempt, attemptSync, closed, corrupt, invalidArgument, ioError, systemCode } from "../errors.ts";
+import { attempt, attemptSync, closed, corrupt, invalidArgument, ioError } from "../errors.ts";
 import { checkWithin, isWithin } from "../limits.ts";
 import { References } from "../references.ts";
 import type { WritableFile } from "./file-system.ts";
@@ -124,7 +125,7 @@ export class LocalFile implements WritableFile {
       punchHoleSync(this.#descriptor, position, length);
     } catch (error) {
       // Splitting an extent can itself need space.
-      if (["ENOTSUP", "ENOSPC", "EDQUOT"].includes(String(systemCode(error)))) return;
+      if (["ENOTSUP", "ENOSPC", "EDQUOT"].includes(String(codeOf(error)))) return;
       throw ioError(`free space in ${this.name}`, error);
     }
   }

@@ -2,8 +2,9 @@
 import { access, open, realpath } from "node:fs/promises";
 import { dirname } from "node:path";
 import { tryLock } from "@varve/native";
+import { codeOf } from "@varve/native/portable";
 import type { ByteSource } from "../byte-source.ts";
-import { attempt, attemptSync, OverlaybdError, systemCode } from "../errors.ts";
+import { attempt, attemptSync, OverlaybdError } from "../errors.ts";
 import { openFile } from "../io/local-file.ts";
 import { localFileSystem } from "../io/local-file-system.ts";
 import { isOfThisBoot } from "./journal.ts";
@@ -23,7 +24,7 @@ export async function holdIdleUpper(dataPath: string, owner: AsyncDisposableStac
     throw new OverlaybdError("OVERLAYBD_BUSY", `The upper ${directory} is in use. Close its disk, or take a snapshot.`);
   }
   const journalPath = partPath(directory, Number(number), "journal");
-  if ((await access(journalPath).catch(systemCode)) === "ENOENT") return undefined;
+  if ((await access(journalPath).catch(codeOf)) === "ENOENT") return undefined;
   const journal = owner.use(await openFile(journalPath));
   return (await isOfThisBoot(localFileSystem, journal)) ? journal : undefined;
 }

@@ -1,6 +1,7 @@
 import { dirname, resolve } from "node:path";
 import { setImmediate } from "node:timers/promises";
-import { invalidArgument, OverlaybdError, systemCode } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
+import { invalidArgument, OverlaybdError } from "../errors.ts";
 import { Layer } from "../layer.ts";
 import { Serial } from "../tasks.ts";
 import type { Generation } from "./generation.ts";
@@ -141,7 +142,7 @@ export class Upper {
     try {
       this.#place.files.link(partPath(this.#place.directory, generation.number, "data"), path);
     } catch (error) {
-      const code = error instanceof Error && systemCode(error.cause);
+      const code = error instanceof Error && codeOf(error.cause);
       if (code === "EEXIST") throw invalidArgument(`${path} exists already. Give the snapshot a new path.`);
       if (code === "EXDEV") throw invalidArgument(`${path} must be on the file system of ${this.#place.directory}.`);
       throw error;
@@ -202,7 +203,7 @@ export class Upper {
   async #fail(cause: unknown): Promise<OverlaybdError> {
     const reason = cause instanceof Error ? cause.message : String(cause);
     this.#failure = new OverlaybdError(
-      systemCode(cause) === "OVERLAYBD_NO_SPACE" ? "OVERLAYBD_NO_SPACE" : "OVERLAYBD_IO",
+      codeOf(cause) === "OVERLAYBD_NO_SPACE" ? "OVERLAYBD_NO_SPACE" : "OVERLAYBD_IO",
       `${reason} Writes since the last flush may be lost. Open the disk again to go on from there.`,
       { cause },
     );

@@ -10,7 +10,6 @@ import { setHostname } from "../guest/machine.ts";
 const INIT_VARIABLE = "VARVE_INIT";
 const INIT_LINK = "/run/varve/init";
 const SYSTEMD_PATHS = ["/lib/systemd/systemd", "/usr/lib/systemd/systemd"];
-const SYS_KILL = 62;
 const SIGUSR1 = 10;
 /** Services that take longer go on starting, and a template's ready command can wait for them. */
 const START_MS = 90_000;
@@ -47,9 +46,8 @@ export function initArguments(defaults: ProcessDefaults): string[] {
 
 /** Gives nothing if the agent is PID 1, as it is without `initArguments`. */
 async function findSystemd(channel: Channel): Promise<string | undefined> {
-  const SYS_GETPID = 39;
   const batch = new Batch();
-  const agent = batch.call(SYS_GETPID, []);
+  const agent = batch.call(SYS.getpid, []);
   const stats = SYSTEMD_PATHS.map((path) => batch.call(SYS.stat, [path, structure(STAT_BYTES)], { tolerate: "any" }));
   const results = await channel.run(batch);
   if (results.value(agent) === 1) return undefined;
@@ -71,7 +69,7 @@ export async function startInit(guest: Guest, channel: Channel, hostname: string
   }
   for (const path of MASKS) starting.call(SYS.symlink, ["/dev/null", path], { subject: path });
   starting.call(SYS.symlink, [systemd, INIT_LINK], { subject: INIT_LINK });
-  starting.call(SYS_KILL, [1, SIGUSR1]);
+  starting.call(SYS.kill, [1, SIGUSR1]);
   await channel.run(starting);
 
   await guest.run(["/bin/sh", "-c", AWAIT_START], { user: "0", cwd: "/", timeoutMs: START_MS });

@@ -7,7 +7,6 @@ import { readText } from "../guest/optional.ts";
 import { SYSTEM_DRIVE } from "../host/system-drive.ts";
 
 const MODULES = `${SYSTEM_DRIVE.path}/modules`;
-const SYS_MKNOD = 133;
 const CHARACTER_DEVICE = 0o020000;
 const TEXT_BYTES_MAX = 16 << 10;
 /** As udev leaves them. Every other node is root's alone. */
@@ -20,7 +19,7 @@ function makeDeviceNodes(batch: Batch, devnames: string): void {
     const [major, minor] = numbers.map(Number);
     const device = (minor & 0xff) + major * 0x100 + (minor >> 8) * 0x100000;
     batch.call(SYS.mkdir, [posix.dirname(`/dev/${name}`), 0o755], ANYHOW);
-    batch.call(SYS_MKNOD, [`/dev/${name}`, CHARACTER_DEVICE | 0o600, device], ANYHOW);
+    batch.call(SYS.mknod, [`/dev/${name}`, CHARACTER_DEVICE | 0o600, device], ANYHOW);
   }
   for (const path of OPEN_TO_ALL) batch.call(SYS.chmod, [path, 0o666], ANYHOW);
 }

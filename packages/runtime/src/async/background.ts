@@ -1,7 +1,8 @@
 import { addAbortListener, setMaxListeners } from "node:events";
 import { setTimeout } from "node:timers/promises";
+import { messageOf } from "@varve/native/portable";
 import type { Logger } from "pino";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 
 const RETRY_MS_MIN = 250;
 const RETRY_MS_MAX = 10_000;

@@ -1,6 +1,7 @@
 // Adds users by editing the guest's files, since an image need not have useradd.
 
-import { codeOf, RuntimeError } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 import type { Owner } from "../guest/directories.ts";
 import type { Guest } from "../guest/index.ts";
 import { ifExists } from "../host/files.ts";

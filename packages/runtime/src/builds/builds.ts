@@ -1,7 +1,8 @@
 import { randomBytes, randomUUID } from "node:crypto";
 import { availableParallelism } from "node:os";
+import { messageOf } from "@varve/native/portable";
 import type { ImageConfig } from "@varve/oci-lazy";
-import { messageOf, RuntimeError, storageFull } from "../errors.ts";
+import { RuntimeError, storageFull } from "../errors.ts";
 import type { Host } from "../machine/host.ts";
 import type { WarmPools } from "../machine/pool.ts";
 import type { Catalog } from "../snapshots/catalog.ts";

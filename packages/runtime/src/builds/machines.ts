@@ -1,7 +1,8 @@
 import { setTimeout } from "node:timers/promises";
+import { codeOf } from "@varve/native/portable";
 import { within } from "../async/settle.ts";
 import type { Content } from "../content.ts";
-import { codeOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import type { Host } from "../machine/host.ts";
 import { launch } from "../machine/launch.ts";
 import type { Machine } from "../machine/machine.ts";

@@ -1,9 +1,10 @@
 // What a stage starts from.
 import { mkdtempDisposable } from "node:fs/promises";
 import { join } from "node:path";
+import { codeOf } from "@varve/native/portable";
 import { type ImageConfig, inspectImage, parseImageReference, writeOciLayout } from "@varve/oci-lazy";
 import type { Content } from "../content.ts";
-import { codeOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import type { Host } from "../machine/host.ts";
 import { BASE_TEMPLATE, isBuiltIn } from "../snapshots/base.ts";
 import { snapshotNotFound } from "../snapshots/catalog.ts";

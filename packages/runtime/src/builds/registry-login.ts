@@ -1,4 +1,5 @@
-import { messageOf, RuntimeError } from "../errors.ts";
+import { messageOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 import type { ImageAccess } from "./image-content.ts";
 
 const AWS_REGION = /^[a-z]{2,4}(-[a-z]+)+-\d+$/;

@@ -1,7 +1,8 @@
+import { messageOf } from "@varve/native/portable";
 import { LayerOpener } from "@varve/oci-lazy";
 import { within } from "../async/settle.ts";
 import type { Content } from "../content.ts";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import type { Host } from "../machine/host.ts";
 import { fingerprintOf } from "../snapshots/templates.ts";
 import { archiveEntries } from "./copy/archive.ts";

@@ -2,20 +2,14 @@ import { blobsOf, type Content } from "../content.ts";
 import { Batch } from "../guest/batch.ts";
 import { makeDirectories, ROOT_OWNER } from "../guest/directories.ts";
 import type { Guest } from "../guest/index.ts";
-import { AT, O, SYS } from "../guest/linux.ts";
+import { AT, MNT_DETACH, MOVE_MOUNT_F_EMPTY_PATH, O, OPEN_TREE_CLONE, SYS } from "../guest/linux.ts";
 import { SYSTEM_DRIVE } from "../host/system-drive.ts";
 import type { Host } from "../machine/host.ts";
 import type { Machine } from "../machine/machine.ts";
 import type { Lease } from "../store/blobs.ts";
 import { answered, launchForBuild } from "./machines.ts";
 
-const SYS_KILL = 62;
-const SYS_UMOUNT = 166;
-const SYS_MOVE_MOUNT = 429;
-const OPEN_TREE_CLONE = 1;
-const MOVE_MOUNT_F_EMPTY_PATH = 4;
 const SIGKILL = 9;
-const MNT_DETACH = 2;
 /** More than a stack can have. */
 const ALL_LAYERS = 256;
 
@@ -35,9 +29,9 @@ function uncoverRun(): Batch {
     opens: "for-batch",
     tolerate: "any",
   });
-  batch.call(SYS_UMOUNT, ["/run", MNT_DETACH], { subject: "/run" });
+  batch.call(SYS.umount2, ["/run", MNT_DETACH], { subject: "/run" });
   makeDirectories(batch, path, ROOT_OWNER);
-  batch.call(SYS_MOVE_MOUNT, [drive, "", AT.FDCWD, path, MOVE_MOUNT_F_EMPTY_PATH], { tolerate: "any" });
+  batch.call(SYS.move_mount, [drive, "", AT.FDCWD, path, MOVE_MOUNT_F_EMPTY_PATH], { tolerate: "any" });
   return batch;
 }
 
@@ -74,7 +68,7 @@ export class Workshop implements AsyncDisposable {
   /** Gives the layer of what was written since the last one. No process outlives its step, as none would a cached one. */
   async seal(signal: AbortSignal): Promise<string> {
     const batch = new Batch();
-    batch.call(SYS_KILL, [-1, SIGKILL], { tolerate: "any" });
+    batch.call(SYS.kill, [-1, SIGKILL], { tolerate: "any" });
     await answered(this.guest.channel.run(batch), signal);
     await this.#machine.capture({ memory: false, wholeDisk: true }, (content) =>
       this.#host.store.blobs.pin(this.#lease.id, blobsOf(content)),

@@ -1,7 +1,9 @@
 // A large fork's capture goes to other nodes as a seed: a paused sandbox's document that no sandbox has.
+
+import { messageOf } from "@varve/native/portable";
 import { allOrFirstFailure } from "../async/settle.ts";
 import { blobsOf, type Content, mapBlobs } from "../content.ts";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import { ID_PATTERN, newId } from "../ids.ts";
 import type { SandboxInfo } from "../info.ts";
 import type { TurnParts } from "../lifecycle/turns.ts";

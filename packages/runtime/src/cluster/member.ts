@@ -3,7 +3,7 @@ import pLimit from "p-limit";
 import { ID_PATTERN } from "../ids.ts";
 import type { SandboxInfo } from "../info.ts";
 import { forkFromSeed } from "../lifecycle/branching.ts";
-import { salvage } from "../lifecycle/loss.ts";
+import { keepAsSnapshot } from "../lifecycle/loss.ts";
 import { sandboxMoved, sandboxNotFound } from "../lifecycle/states.ts";
 import { inTurn, recordOf, type TurnParts } from "../lifecycle/turns.ts";
 import { encodeDocument, keys, pausedDocumentSchema } from "../repository/documents.ts";
@@ -250,7 +250,7 @@ export class Member {
       const pauses = snapshots.pausesOf(id);
       // It may have been acknowledged as safe from power loss, and nobody else has it.
       if (pauses[0] && pauses[0].durability !== "published" && !inUse(pauses[0])) {
-        const name = salvage(host.store, publisher, sandbox, pauses[0]);
+        const name = keepAsSnapshot(host.store, publisher, sandbox, pauses[0]);
         host.logger.warn(`Sandbox ${id} was given up for lost. Its last pause is kept as the snapshot ${name}.`);
       }
       for (const pause of pauses) inUse(pause) ? snapshots.forget(pause.id) : snapshots.remove(pause);

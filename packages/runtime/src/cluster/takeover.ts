@@ -1,6 +1,8 @@
 // How a sandbox that another node had comes into this one's records.
+
+import { codeOf, messageOf } from "@varve/native/portable";
 import { blobsOf } from "../content.ts";
-import { codeOf, messageOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import { ID_PATTERN } from "../ids.ts";
 import { recordLoss } from "../lifecycle/loss.ts";
 import { sandboxMoved, sandboxNotFound } from "../lifecycle/states.ts";

@@ -1,8 +1,8 @@
 import { availableParallelism } from "node:os";
+import { messageOf } from "@varve/native/portable";
 import type { Logger } from "pino";
 import type { Background } from "../async/background.ts";
 import { waitAtMost } from "../async/settle.ts";
-import { messageOf } from "../errors.ts";
 import type { Capacity } from "./capacity.ts";
 
 const WATCH_MS = 100;

@@ -1,7 +1,7 @@
 // One host's session with an agent: requests, their answers, and streams, all over one socket.
 import { randomBytes } from "node:crypto";
 import type { Duplex } from "node:stream";
-import { messageOf } from "../errors.ts";
+import { messageOf } from "@varve/native/portable";
 import { Batch, type Results } from "./batch.ts";
 import { GuestError, protocolError } from "./errors.ts";
 import { encodeFrame, encodeHello, FrameReader } from "./framing.ts";

@@ -5,7 +5,7 @@ import { GuestError } from "./errors.ts";
 import { ERRNO, longs, O, SYS } from "./linux.ts";
 
 export const O_PATH = 0o10000000;
-export const RESOLVE = { NO_XDEV: 1, NO_MAGICLINKS: 2, NO_SYMLINKS: 4, BENEATH: 8, IN_ROOT: 16 } as const;
+const RESOLVE = { NO_XDEV: 1, NO_MAGICLINKS: 2, NO_SYMLINKS: 4, BENEATH: 8, IN_ROOT: 16 } as const;
 export const DEPTH_MAX = 128;
 
 export interface Permissions extends Owner {

@@ -1,6 +1,7 @@
 import { readFile } from "node:fs/promises";
 import { basename, join } from "node:path";
-import { codeOf, RuntimeError } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 
 const AGENT_PATH = join(import.meta.dirname, "../../build/varve-agent");
 /** One that `modules.dep` does not list is taken to be built in. */

@@ -13,12 +13,15 @@ export const SYS = {
   pread: 17,
   pwrite: 18,
   dup2: 33,
+  getpid: 39,
   sendfile: 40,
   socket: 41,
   connect: 42,
   setsockopt: 54,
   execve: 59,
+  kill: 62,
   fcntl: 72,
+  fsync: 74,
   ftruncate: 77,
   chdir: 80,
   rename: 82,
@@ -34,6 +37,7 @@ export const SYS = {
   setgid: 106,
   setsid: 112,
   setgroups: 116,
+  mknod: 133,
   statfs: 137,
   sync: 162,
   mount: 165,
@@ -51,8 +55,11 @@ export const SYS = {
   openat: 257,
   mkdirat: 258,
   fchownat: 260,
+  newfstatat: 262,
   unlinkat: 263,
+  renameat: 264,
   linkat: 265,
+  readlinkat: 267,
   fchmodat: 268,
   utimensat: 280,
   fallocate: 285,
@@ -68,6 +75,7 @@ export const SYS = {
   close_range: 436,
   openat2: 437,
   mount_setattr: 442,
+  fchmodat2: 452,
 } as const;
 
 export const ERRNO: typeof constants.errno = constants.errno;
@@ -91,6 +99,8 @@ export const O_SAFE = O.CLOEXEC | O.NONBLOCK | O.NOCTTY;
 
 export const AT = { FDCWD: -100, SYMLINK_NOFOLLOW: 0x100, REMOVEDIR: 0x200, EMPTY_PATH: 0x1000 } as const;
 export const OPEN_TREE_CLONE = 1;
+export const MOVE_MOUNT_F_EMPTY_PATH = 4;
+export const MNT_DETACH = 2;
 /** For a descriptor on a mounted ext4. */
 export const FS_IOCTL = { FREEZE: 0xc0045877, THAW: 0xc0045878, RESIZE: 0x40086610, SHUTDOWN: 0x8004587d } as const;
 export const PATH_MAX = 4096;

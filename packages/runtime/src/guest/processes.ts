@@ -1,5 +1,5 @@
 import { finished } from "node:stream/promises";
-import { codeOf } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
 import type { Accounts, AccountTable } from "./accounts.ts";
 import { Batch, buffer, type Call } from "./batch.ts";
 import type { Channel } from "./channel.ts";

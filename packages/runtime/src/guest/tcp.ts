@@ -1,5 +1,5 @@
 import type { Duplex } from "node:stream";
-import { codeOf } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
 import { Batch } from "./batch.ts";
 import type { Channel } from "./channel.ts";
 import { systemError } from "./errors.ts";

@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { mkdir, open, readdir, rename, rm } from "node:fs/promises";
 import { join, resolve } from "node:path";
-import { syncPath } from "./files.ts";
+import { syncPath } from "@varve/native/portable";
 
 /** The cache holds what all of a machine's servers share and can make again: the guest kernel and the base image. */
 export interface CacheOptions {

@@ -3,7 +3,8 @@ import { existsSync } from "node:fs";
 import { createRequire } from "node:module";
 import { basename, dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { messageOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 import { runProgram } from "./programs.ts";
 
 const BUILD_PACKAGES = "gcc make libc6-dev liburing-dev libzstd-dev liblz4-dev libext2fs-dev";

@@ -10,7 +10,8 @@ import {
 } from "node:fs";
 import { join } from "node:path";
 import { tryLock } from "@varve/native";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { messageOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 
 const LOCK_FILE = "server.lock";
 

@@ -30,7 +30,7 @@ export interface DebianImage {
   readonly files: readonly ImageFile[];
 }
 
-export function shortHash(value: unknown): string {
+function shortHash(value: unknown): string {
   return createHash("sha256").update(JSON.stringify(value)).digest("hex").slice(0, 12);
 }
 

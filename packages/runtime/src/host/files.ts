@@ -1,11 +1,5 @@
-import { open, readdir } from "node:fs/promises";
-import { codeOf } from "../errors.ts";
-
-/** Makes a file's data, or a directory's entries, durable. */
-export async function syncPath(path: string): Promise<void> {
-  await using file = await open(path, "r");
-  await file.sync();
-}
+import { readdir } from "node:fs/promises";
+import { codeOf } from "@varve/native/portable";
 
 /** Gives `undefined` in place of "no such file". */
 export async function ifExists<T>(attempt: Promise<T>): Promise<T | undefined> {

@@ -1,6 +1,6 @@
 import { readdir } from "node:fs/promises";
+import { messageOf } from "@varve/native/portable";
 import { allOrFirstFailure } from "../async/settle.ts";
-import { messageOf } from "../errors.ts";
 import { ensureFirecracker } from "../vmm/firecracker-release.ts";
 import { inspectHostCpu } from "../vmm/host-cpu.ts";
 import type { CacheOptions } from "./cache.ts";

@@ -1,7 +1,8 @@
 // Where VMs' cgroups go.
 import { existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { basename, dirname, join, relative } from "node:path";
-import { codeOf, messageOf, RuntimeError } from "../errors.ts";
+import { codeOf, messageOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 
 export const CONTROLLERS = ["memory", "cpu", "pids"] as const;
 

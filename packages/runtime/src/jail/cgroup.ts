@@ -1,9 +1,8 @@
-import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
+import { mkdirSync, writeFileSync } from "node:fs";
 import { rmdir } from "node:fs/promises";
 import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
-import { codeOf } from "../errors.ts";
-import type { MemoryUse } from "../vmm/vmm.ts";
+import { codeOf } from "@varve/native/portable";
 import type { CgroupPlace } from "./cgroup-layout.ts";
 import type { Step } from "./launcher.ts";
 
@@ -55,18 +54,6 @@ export class Cgroup {
       set(memory, "memory.memsw.limit_in_bytes", memoryBytes, "ENOENT");
       // It is refused where the server's own quota is lower, which then holds for the VM too.
       set(cpu, "cpu.cfs_quota_us", quota, "EINVAL");
-    }
-  }
-
-  memoryUse(): MemoryUse {
-    const { version, directories } = this.#place;
-    try {
-      const statistics = readFileSync(join(directories.memory, "memory.stat"), "utf8");
-      const bytesOf = (name: string): number => Number(new RegExp(`^${name} (\\d+)`, "m").exec(statistics)?.[1] ?? 0);
-      const [anonymous, cached] = (version === 2 ? ["anon", "file"] : ["rss", "cache"]).map(bytesOf);
-      return { privateBytes: anonymous + bytesOf("shmem"), chargedBytes: anonymous + cached };
-    } catch {
-      return { privateBytes: 0, chargedBytes: 0 };
     }
   }
 

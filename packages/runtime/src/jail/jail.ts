@@ -4,9 +4,8 @@ import { type FileHandle, open, writeFile } from "node:fs/promises";
 import { connect, type OnReadOpts, Socket } from "node:net";
 import { join } from "node:path";
 import type { ProcessHandle } from "@varve/native";
+import { syncPath } from "@varve/native/portable";
 import { RuntimeError } from "../errors.ts";
-import { syncPath } from "../host/files.ts";
-import type { MemoryUse } from "../vmm/vmm.ts";
 import type { Cgroup } from "./cgroup.ts";
 import { OutputTail } from "./output-tail.ts";
 
@@ -26,7 +25,6 @@ export class Jail {
   /** Resolves when the process has ended and its cgroup is gone, with its last words. */
   readonly exited: Promise<string>;
   readonly #process: ProcessHandle;
-  readonly #cgroup: Cgroup;
   readonly #log: OutputTail;
   #console: OutputTail | undefined;
   #ended = false;
@@ -35,7 +33,6 @@ export class Jail {
     this.pid = process.pid;
     this.directory = directory;
     this.#process = process;
-    this.#cgroup = cgroup;
     this.#log = this.#readPipe(LOG_PIPE);
     this.exited = process.exited.then(async () => {
       this.#ended = true;
@@ -84,10 +81,6 @@ export class Jail {
     const buffer = Buffer.allocUnsafe(Math.min(bytesMax, fstatSync(file.fd).size));
     const { bytesRead } = await file.read(buffer, 0, buffer.length, 0);
     await writeFile(path, buffer.subarray(0, bytesRead), { mode: 0o600 });
-  }
-
-  memoryUse(): MemoryUse {
-    return this.#cgroup.memoryUse();
   }
 
   /** Resolves when the process has ended. */

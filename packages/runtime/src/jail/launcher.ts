@@ -4,7 +4,8 @@ import { existsSync } from "node:fs";
 import { join } from "node:path";
 import type { Duplex } from "node:stream";
 import { ProcessHandle } from "@varve/native";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { messageOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 
 const LAUNCHER = join(import.meta.dirname, "../../build/varve-launch");
 

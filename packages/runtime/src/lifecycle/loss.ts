@@ -8,8 +8,8 @@ import type { Store } from "../store/store.ts";
 /** How long calls on a lost sandbox are told why. */
 export const LOSS_MEMORY_MS = 24 * 3600_000;
 
-/** Keeps a pause as a snapshot, and gives its name. */
-export function salvage(
+/** Gives the snapshot's name. */
+export function keepAsSnapshot(
   { snapshots }: Store,
   publisher: Publisher,
   sandbox: SandboxRecord,
@@ -33,7 +33,7 @@ export function recordLoss(store: Store, publisher: Publisher, sandbox: SandboxR
   const { database, snapshots, sandboxes, ownership } = store;
   const reason = database.transaction(() => {
     const pauses = snapshots.pausesOf(sandbox.id);
-    const name = pauses[0] && salvage(store, publisher, sandbox, pauses[0]);
+    const name = pauses[0] && keepAsSnapshot(store, publisher, sandbox, pauses[0]);
     const reason = name ? `${cause} Its last pause is kept as the snapshot ${name}.` : cause;
     for (const pause of pauses) snapshots.remove(pause);
     sandboxes.update({ ...sandbox, endsAt: Date.now(), standing: { state: "lost", reason } });

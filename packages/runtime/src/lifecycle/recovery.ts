@@ -1,10 +1,11 @@
 import { readFileSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
+import { codeOf, messageOf } from "@varve/native/portable";
 import { allOrFirstFailure } from "../async/settle.ts";
 import { restoreAtStart } from "../cluster/restore.ts";
 import { blobsOf } from "../content.ts";
-import { codeOf, messageOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import { namesIn } from "../host/files.ts";
 import { Footprint, machineIdOf } from "../machine/footprint.ts";
 import type { Host } from "../machine/host.ts";

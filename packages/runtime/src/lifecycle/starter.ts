@@ -1,9 +1,9 @@
 import { availableParallelism } from "node:os";
+import { messageOf } from "@varve/native/portable";
 import { allOrFirstFailure, within } from "../async/settle.ts";
 import type { Content } from "../content.ts";
 import type { AdmitOptions } from "../density/capacity.ts";
 import { LaunchQueue } from "../density/launch-queue.ts";
-import { messageOf } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import type { Host } from "../machine/host.ts";
 import { launch } from "../machine/launch.ts";

@@ -1,8 +1,9 @@
 // The steps of a capture that concern the guest and its memory.
 import { statfsSync } from "node:fs";
+import { messageOf } from "@varve/native/portable";
 import { within } from "../async/settle.ts";
 import type { Content } from "../content.ts";
-import { diskIsFull, messageOf, RuntimeError, storageFull } from "../errors.ts";
+import { diskIsFull, RuntimeError, storageFull } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { AGENT_PROTOCOL_VERSION } from "../guest/protocol.ts";
 import type { MachineRecord } from "../store/machine-records.ts";

@@ -1,11 +1,12 @@
 import { mkdirSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
+import { codeOf } from "@varve/native/portable";
 import type { LayerLocation } from "@varve/oci-lazy";
 import type { Attachment, AttachRequest } from "@varve/ublk";
 import { allOrFirstFailure, waitAtMost } from "../async/settle.ts";
 import type { Place } from "../density/capacity.ts";
-import { codeOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import type { NetworkLink } from "../network/link.ts";
 import type { Vm } from "../vmm/vmm.ts";
 import type { Host } from "./host.ts";

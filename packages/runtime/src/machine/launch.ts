@@ -1,10 +1,11 @@
 import { join } from "node:path";
+import { codeOf, messageOf } from "@varve/native/portable";
 import { initArguments } from "../apps/init.ts";
 import { withSystemDrive } from "../apps/system-drive.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import type { Content } from "../content.ts";
 import type { Place } from "../density/capacity.ts";
-import { codeOf, damagedLayer, messageOf, RuntimeError, storageFull } from "../errors.ts";
+import { damagedLayer, RuntimeError, storageFull } from "../errors.ts";
 import { AGENT_PROTOCOL_VERSION } from "../guest/protocol.ts";
 import { newId } from "../ids.ts";
 import { type StageTimer, untimed } from "../metrics/operations.ts";

@@ -1,8 +1,9 @@
 import { rm } from "node:fs/promises";
+import { codeOf, messageOf } from "@varve/native/portable";
 import type { Attachment } from "@varve/ublk";
 import { allOrFirstFailure, within } from "../async/settle.ts";
 import type { Content, Drive, Mount } from "../content.ts";
-import { codeOf, messageOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import type { Channel } from "../guest/channel.ts";
 import { GuestError } from "../guest/errors.ts";
 import type { Guest } from "../guest/index.ts";

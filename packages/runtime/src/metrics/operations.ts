@@ -1,6 +1,6 @@
+import { codeOf } from "@varve/native/portable";
 import type { Logger } from "pino";
 import { Histogram, type Registry } from "prom-client";
-import { codeOf } from "../errors.ts";
 
 const SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60];
 const OPERATIONS = ["create", "create_cold", "pause", "resume", "snapshot", "fork", "fork_child"] as const;

@@ -1,6 +1,6 @@
 import type { NetworkNamespace } from "@varve/native";
+import { messageOf } from "@varve/native/portable";
 import type { Logger } from "pino";
-import { messageOf } from "../errors.ts";
 import { DnsListener } from "./dns/listener.ts";
 import { DNS_PORT, encodeReply, type Query, RCODE, rcodeOf, screenAddresses } from "./dns/messages.ts";
 import { forward, type NameServer, type Transport } from "./dns/upstream.ts";

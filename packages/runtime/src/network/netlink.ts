@@ -2,7 +2,7 @@
 import { close, readSync, write, writeSync } from "node:fs";
 import { getSystemErrorMessage, getSystemErrorName, promisify } from "node:util";
 import type { NetworkNamespace } from "@varve/native";
-import { codeOf } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
 
 export const FLAG = { request: 1, replace: 0x100, exclusive: 0x200, dump: 0x300, create: 0x400 } as const;
 const TYPE = { error: 2, done: 3 };

@@ -1,10 +1,11 @@
 import { mkdir } from "node:fs/promises";
 import { join } from "node:path";
 import { NetworkNamespace } from "@varve/native";
+import { codeOf, messageOf } from "@varve/native/portable";
 import pLimit from "p-limit";
 import type { Logger } from "pino";
 import { Background } from "../async/background.ts";
-import { codeOf, messageOf, RuntimeError, storageFull } from "../errors.ts";
+import { RuntimeError, storageFull } from "../errors.ts";
 import { namesIn } from "../host/files.ts";
 import { ID_PATTERN, newId } from "../ids.ts";
 import { DNS_PORT } from "./dns/messages.ts";

@@ -1,5 +1,5 @@
 import { appendFileSync, readFileSync, renameSync, writeFileSync } from "node:fs";
-import { codeOf } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
 import { RESOLVED_MAX, type ResolvedNames, resolvedNamesSchema } from "./policy.ts";
 import { toNumber } from "./ranges.ts";
 import { parseJson } from "./records.ts";

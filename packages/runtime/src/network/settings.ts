@@ -2,8 +2,8 @@
 import { RuntimeError } from "../errors.ts";
 import { complement, parseRange, prefixOf, type Range, rangesIn, subtract, toCidr, union } from "./ranges.ts";
 
-export const NETWORK_MODES = ["nat", "none"] as const;
-export const DEFAULT_NETWORK_RANGE = "10.213.0.0/16";
+const NETWORK_MODES = ["nat", "none"] as const;
+const DEFAULT_NETWORK_RANGE = "10.213.0.0/16";
 const RANGE_PREFIX = { min: 12, max: 28 };
 const ENTRIES_MAX = 256;
 

@@ -1,6 +1,7 @@
 import { open } from "node:fs/promises";
 import { NetworkNamespace } from "@varve/native";
-import { codeOf, RuntimeError } from "../errors.ts";
+import { codeOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 import { loadFilter, UPLINK_NAME } from "./filter.ts";
 import { forgetFlowsFrom } from "./flows.ts";
 import { INTERFACE_PREFIX } from "./host-table.ts";

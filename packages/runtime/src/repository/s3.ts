@@ -13,8 +13,9 @@ import {
   S3ServiceException,
 } from "@aws-sdk/client-s3";
 import { Upload } from "@aws-sdk/lib-storage";
+import { codeOf, messageOf } from "@varve/native/portable";
 import type { LayerLocation } from "@varve/oci-lazy";
-import { codeOf, messageOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import type { ObjectStore, StoredObject } from "./objects.ts";
 import { isEndpoint, parseS3Address, S3_ADDRESS_FORM } from "./s3-address.ts";
 

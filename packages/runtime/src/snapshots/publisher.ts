@@ -1,8 +1,9 @@
+import { messageOf } from "@varve/native/portable";
 import pLimit from "p-limit";
 import type { Background } from "../async/background.ts";
 import { allOrFirstFailure } from "../async/settle.ts";
 import { blobsOf, mapBlobs } from "../content.ts";
-import { messageOf, storageFull } from "../errors.ts";
+import { storageFull } from "../errors.ts";
 import { type Binding, encodeDocument, keys } from "../repository/documents.ts";
 import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
 import type { Store } from "../store/store.ts";

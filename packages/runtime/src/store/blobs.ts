@@ -1,10 +1,10 @@
 import { statSync } from "node:fs";
 import { join } from "node:path";
+import { syncPath } from "@varve/native/portable";
 import { type LayerLocation, resolveAccess } from "@varve/oci-lazy";
 import { KeyedQueue } from "../async/keyed-queue.ts";
 import type { BlobKind } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
-import { syncPath } from "../host/files.ts";
 import { newId } from "../ids.ts";
 import { keys, type PublishedBlob } from "../repository/documents.ts";
 import type { ObjectStore } from "../repository/objects.ts";

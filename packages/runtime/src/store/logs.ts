@@ -1,8 +1,8 @@
 import { closeSync, openSync, rmSync } from "node:fs";
 import { DatabaseSync } from "node:sqlite";
+import { messageOf } from "@varve/native/portable";
 import type { Logger } from "pino";
 import { z } from "zod";
-import { messageOf } from "../errors.ts";
 
 const FORMAT = 1;
 export const MESSAGE_CHARACTERS_MAX = 500;

@@ -6,8 +6,9 @@ import { basename, dirname, join, resolve } from "node:path";
 import { pipeline } from "node:stream/promises";
 import { promisify } from "node:util";
 import { gunzipSync } from "node:zlib";
+import { messageOf } from "@varve/native/portable";
 import { extract } from "tar-stream";
-import { messageOf, RuntimeError } from "../errors.ts";
+import { RuntimeError } from "../errors.ts";
 import { type CacheOptions, ensureCached } from "../host/cache.ts";
 
 const PINNED = "1.16.1";

@@ -1,5 +1,5 @@
 import type { Jail } from "../jail/jail.ts";
-import type { MemoryUse, VmConsole } from "./vmm.ts";
+import type { VmConsole } from "./vmm.ts";
 
 /** The part of a VM that is its process. */
 export class JailedVm {
@@ -17,10 +17,6 @@ export class JailedVm {
 
   console(): VmConsole {
     return this.#console;
-  }
-
-  memoryUse(): MemoryUse {
-    return this.jail.memoryUse();
   }
 
   kill(): Promise<void> {

@@ -1,11 +1,12 @@
-import { messageOf, RuntimeError } from "../errors.ts";
+import { messageOf } from "@varve/native/portable";
+import { RuntimeError } from "../errors.ts";
 import { Firecracker } from "./firecracker.ts";
 import { findFirecracker, type Installation } from "./firecracker-release.ts";
 import { type HostCpu, inspectHostCpu } from "./host-cpu.ts";
 import { Qemu } from "./qemu.ts";
 import type { Vmm } from "./vmm.ts";
 
-export const VMM_CHOICES = ["auto", "firecracker", "qemu"] as const;
+const VMM_CHOICES = ["auto", "firecracker", "qemu"] as const;
 export type VmmChoice = (typeof VMM_CHOICES)[number];
 
 export interface VmmOptions {

@@ -76,13 +76,6 @@ export interface VmConsole {
   listen(listener: (text: string) => void): Disposable;
 }
 
-export interface MemoryUse {
-  /** What is this VM's alone, and is freed when it ends. */
-  readonly privateBytes: number;
-  /** That, and the page cache that it was the first to touch. */
-  readonly chargedBytes: number;
-}
-
 export interface Vm {
   /** The VMM's own process, as the host numbers it. */
   readonly pid: number;
@@ -105,8 +98,6 @@ export interface Vm {
   /** Replaces the limits. A VM starts with none, whatever its snapshot's had. */
   limitDisks(limits: DiskLimits): Promise<void>;
   console(): VmConsole;
-  /** Zeros for a VM that has ended. */
-  memoryUse(): MemoryUse;
   /** Resolves when the process has ended. */
   kill(): Promise<void>;
   /** Lets go of the VM, which runs on. */

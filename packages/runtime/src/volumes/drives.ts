@@ -1,5 +1,5 @@
+import { codeOf } from "@varve/native/portable";
 import type { Drive, Mount } from "../content.ts";
-import { codeOf } from "../errors.ts";
 import type { Machine } from "../machine/machine.ts";
 import type { Ledger, OpenVolume } from "./ledger.ts";
 

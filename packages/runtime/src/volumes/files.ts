@@ -25,7 +25,6 @@ import { AT, ERRNO, type FileKind, O, PATH_MAX, parseStat, STAT_BYTES, SYS } fro
 import { type GuestDrive, openDrive } from "../guest/mounts.ts";
 import { Pipeline } from "../guest/transfer.ts";
 
-const CALL = { fsync: 74, newfstatat: 262, renameat: 264, readlinkat: 267, syncfs: 306, fchmodat2: 452 } as const;
 const STAT_TIMES = { accessed: 72, modified: 88, changed: 104 };
 const DIRECTORY = { uid: 1000, gid: 1000, mode: 0o755 };
 const FILE = { ...DIRECTORY, mode: 0o644 };
@@ -67,8 +66,8 @@ function planEntry(
 ): (results: Results) => VolumeEntry | undefined {
   const flags = AT.SYMLINK_NOFOLLOW | AT.EMPTY_PATH;
   const options = { tolerate: ERRNO.ENOENT, subject: path };
-  const stat = batch.call(CALL.newfstatat, [fd, terminated(name), structure(STAT_BYTES), flags], options);
-  const link = batch.call(CALL.readlinkat, [fd, terminated(name), ...buffer(PATH_MAX)], { tolerate: "any" });
+  const stat = batch.call(SYS.newfstatat, [fd, terminated(name), structure(STAT_BYTES), flags], options);
+  const link = batch.call(SYS.readlinkat, [fd, terminated(name), ...buffer(PATH_MAX)], { tolerate: "any" });
   return (results) => {
     if (!results.succeeded(stat)) return undefined;
     const bytes = results.output(stat);
@@ -170,14 +169,14 @@ export class VolumeFiles implements AsyncDisposable {
     const name = posix.basename(path);
     const first = options.force ? `.upload-${randomUUID()}` : name;
     setPermissions(batch, file.fd, withDefaults(options, before?.kind === "file" ? before : FILE), path);
-    batch.call(CALL.fsync, [file.fd], subject);
+    batch.call(SYS.fsync, [file.fd], subject);
     batch.call(SYS.linkat, [file.fd, "", parent.fd, first, AT.EMPTY_PATH], subject);
     const renamed =
       first === name
         ? undefined
-        : batch.call(CALL.renameat, [parent.fd, first, parent.fd, name], { ...subject, tolerate: "any" });
+        : batch.call(SYS.renameat, [parent.fd, first, parent.fd, name], { ...subject, tolerate: "any" });
     if (renamed) batch.call(SYS.unlinkat, [parent.fd, first, 0], { tolerate: "any" });
-    batch.call(CALL.fsync, [parent.fd], subject);
+    batch.call(SYS.fsync, [parent.fd], subject);
     const read = planEntry(batch, file.fd, Buffer.alloc(0), path);
     const results = await this.#channel.run(batch);
     if (renamed) results.value(renamed);
@@ -192,7 +191,7 @@ export class VolumeFiles implements AsyncDisposable {
     const parent = this.#planParent(batch, path, options, "for-batch");
     const tolerate = options.force ? ERRNO.EEXIST : undefined;
     makeDirectoryIn(batch, parent, posix.basename(path), withDefaults(options, DIRECTORY), { subject: path, tolerate });
-    batch.call(CALL.fsync, [parent], { subject: path });
+    batch.call(SYS.fsync, [parent], { subject: path });
     await this.#channel.run(batch);
     return this.stat(path);
   }
@@ -205,8 +204,8 @@ export class VolumeFiles implements AsyncDisposable {
     if (uid !== undefined || gid !== undefined) {
       batch.call(SYS.fchownat, [fd, "", uid ?? UNCHANGED, gid ?? UNCHANGED, AT.EMPTY_PATH], subject);
     }
-    if (mode !== undefined) batch.call(CALL.fchmodat2, [fd, "", mode, AT.EMPTY_PATH], subject);
-    batch.call(CALL.syncfs, [openBelow(batch, this.#root, "/", O.DIRECTORY, subject)], subject);
+    if (mode !== undefined) batch.call(SYS.fchmodat2, [fd, "", mode, AT.EMPTY_PATH], subject);
+    batch.call(SYS.syncfs, [openBelow(batch, this.#root, "/", O.DIRECTORY, subject)], subject);
     await this.#channel.run(batch);
     return this.stat(path);
   }
@@ -218,7 +217,7 @@ export class VolumeFiles implements AsyncDisposable {
     using parent = await this.#descriptor(posix.dirname(path), O.DIRECTORY);
     await removeTree(this.#channel, `${pathOf(parent.fd)}/${posix.basename(path)}`);
     const batch = new Batch();
-    batch.call(CALL.fsync, [parent.fd], { subject: path });
+    batch.call(SYS.fsync, [parent.fd], { subject: path });
     await this.#channel.run(batch);
   }
 

@@ -7,8 +7,9 @@ import { createInterface } from "node:readline";
 import { pipeline } from "node:stream/promises";
 import { setTimeout } from "node:timers/promises";
 import { NetworkNamespace } from "@varve/native";
+import { messageOf } from "@varve/native/portable";
 import type { Logger } from "pino";
-import { diskIsFull, messageOf, RuntimeError } from "../errors.ts";
+import { diskIsFull, RuntimeError } from "../errors.ts";
 import { Routing } from "../network/routing.ts";
 import { type Export, hasPendingUploads, LISTING_MS, rcloneCommand } from "./rclone.ts";
 

@@ -6,6 +6,7 @@ import { writeFile } from "node:fs/promises";
 import { basename } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { ProcessHandle } from "@varve/native";
+import { privateBytesOf } from "../../src/density/process-usage.ts";
 import { GUEST_MAC } from "../../src/vmm/vmm.ts";
 import { accessToMemory, assertConfined, cgroupsOf, statusOf } from "./confinement.ts";
 import type { Rig, Saved, Setting, TestVm } from "./rig.ts";
@@ -101,16 +102,15 @@ export function vmmContract({ test, after }: Runner, rig: Rig, setting: Setting)
     await assert.rejects(crash, { code: "GUEST_CLOSED" });
     assert.match(await parent.vm.exited, /Kernel panic.* in .*panic < sysrq_handle_crash/);
     assert.deepEqual(cgroups.filter(existsSync), []);
-    assert.deepEqual(parent.vm.memoryUse(), { privateBytes: 0, chargedBytes: 0 });
   });
 
   test("memory that a guest frees goes back to the host", async () => {
     const [{ vm }] = children;
     await children[0].sh("dd if=/dev/zero of=/dev/shm/fill bs=1M count=48");
-    const full = vm.memoryUse().privateBytes;
+    const full = privateBytesOf(vm.pid);
     assert.ok(full > 48 * MiB, `${full}`);
     await children[0].sh("rm /dev/shm/fill");
-    await until(() => vm.memoryUse().privateBytes < full - 16 * MiB);
+    await until(() => privateBytesOf(vm.pid) < full - 16 * MiB);
   });
 
   test("streams in both directions go on through snapshots", async () => {

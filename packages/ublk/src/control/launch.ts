@@ -5,8 +5,9 @@ import { connect, type Socket } from "node:net";
 import { extname, join } from "node:path";
 import { text } from "node:stream/consumers";
 import { setTimeout } from "node:timers/promises";
+import { codeOf, messageOf } from "@varve/native/portable";
 import type { DaemonOptions } from "../devices.ts";
-import { codeOf, DeviceError, messageOf } from "../errors.ts";
+import { DeviceError } from "../errors.ts";
 import { EXIT_DIRECTORY_HELD, LOG_NAME, SOCKET_NAME, socketAddress } from "./protocol.ts";
 import { storeSettings } from "./settings.ts";
 

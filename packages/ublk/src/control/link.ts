@@ -1,8 +1,9 @@
 import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { ProcessHandle } from "@varve/native";
+import { codeOf } from "@varve/native/portable";
 import type { DaemonOptions } from "../devices.ts";
-import { codeOf, DeviceError } from "../errors.ts";
+import { DeviceError } from "../errors.ts";
 import { prepareDirectory, reachDaemon } from "./launch.ts";
 import { LOG_NAME, type Method, type Params, PROTOCOL_VERSION, type Result } from "./protocol.ts";
 import { isOlderRelease } from "./release.ts";

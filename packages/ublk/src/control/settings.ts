@@ -1,7 +1,8 @@
 import { readFileSync, renameSync, writeFileSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { join } from "node:path";
-import { codeOf, DeviceError, messageOf } from "../errors.ts";
+import { codeOf, messageOf } from "@varve/native/portable";
+import { DeviceError } from "../errors.ts";
 
 const FILE_NAME = "settings.json";
 /** The cache's own limits. They are checked here, because a daemon that cannot start leaves its devices hanging. */

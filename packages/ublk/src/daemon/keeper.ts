@@ -2,9 +2,9 @@ import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { setTimeout } from "node:timers/promises";
 import { closeDescriptor, KEEPER_PROGRAM, PacketSocket, ReadableWatch } from "@varve/native";
+import { codeOf } from "@varve/native/portable";
 import type { Logger } from "pino";
 import { socketAddress } from "../control/protocol.ts";
-import { codeOf } from "../errors.ts";
 
 /** The number stands for the keeper's protocol, and for the layout of the arenas that it holds. */
 const SOCKET_NAME = "keeper-1.sock";

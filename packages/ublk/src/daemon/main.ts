@@ -2,9 +2,9 @@
 import { closeSync, openSync, writeFileSync, writeSync } from "node:fs";
 import { flushCompileCache } from "node:module";
 import { becomeIoFlusher, tryLock } from "@varve/native";
+import { messageOf } from "@varve/native/portable";
 import { EXIT_DIRECTORY_HELD } from "../control/protocol.ts";
 import { loadSettings } from "../control/settings.ts";
-import { messageOf } from "../errors.ts";
 import { Records } from "./records.ts";
 import { DeviceWorker } from "./workers.ts";
 

@@ -1,6 +1,7 @@
 import { once, setMaxListeners } from "node:events";
 import { chmodSync, rmSync } from "node:fs";
 import { createServer, type Socket } from "node:net";
+import { codeOf } from "@varve/native/portable";
 import type { Logger } from "pino";
 import { readLines } from "../control/lines.ts";
 import {
@@ -11,7 +12,7 @@ import {
   type Reply,
   type Result,
 } from "../control/protocol.ts";
-import { codeOf, DeviceError, failureOf } from "../errors.ts";
+import { DeviceError, failureOf } from "../errors.ts";
 import { envelopeSchema, isMethod, parse, parseParams } from "./requests.ts";
 
 /** `gone` is aborted when the caller's connection ends. */

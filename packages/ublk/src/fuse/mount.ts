@@ -1,7 +1,8 @@
 import { closeSync, constants, openSync, rmSync, writeFileSync } from "node:fs";
 import { rm, stat } from "node:fs/promises";
 import { forceUnmount, mountFuse } from "@varve/native";
-import { codeOf, DeviceError, messageOf } from "../errors.ts";
+import { codeOf, messageOf } from "@varve/native/portable";
+import { DeviceError } from "../errors.ts";
 
 const FUSE_DEVICE = "/dev/fuse";
 

@@ -1,7 +1,8 @@
 import { closeSync, openSync } from "node:fs";
 import { getSystemErrorMessage, getSystemErrorName } from "node:util";
 import { CommandRing, ReadableWatch } from "@varve/native";
-import { DeviceError, messageOf } from "../errors.ts";
+import { messageOf } from "@varve/native/portable";
+import { DeviceError } from "../errors.ts";
 import { PAGE_BYTES, REQUEST_BYTES_MAX } from "../limits.ts";
 import type { Arena } from "../serving/arena.ts";
 import { ANY_DEVICE, Control, Feature } from "./protocol.ts";

@@ -1,9 +1,9 @@
 // An uploaded archive is hostile. It is only ever read as a stream, and nothing of it is made on the host.
 import { posix } from "node:path";
 import { pipeline } from "node:stream/promises";
+import { codeOf, messageOf } from "@varve/native/portable";
 import { decompressed } from "@varve/oci-lazy";
 import { extract, type Header } from "tar-stream";
-import { codeOf, messageOf } from "../../errors.ts";
 import { Budget, cannotCopy, type Entry, shown } from "./entry.ts";
 
 const PATH_BYTES_MAX = 4095;

@@ -1,14 +1,23 @@
 // Reads an earlier stage's files through its own guest, so that the host never interprets its file system.
 import { posix } from "node:path";
-import { codeOf } from "../../errors.ts";
+import { codeOf } from "@varve/native/portable";
 import { Batch, buffer, structure } from "../../guest/batch.ts";
 import { readDirectory } from "../../guest/directories.ts";
 import type { Guest } from "../../guest/index.ts";
-import { AT, type FileStatus, O, O_SAFE, PATH_MAX, parseStat, STAT_BYTES, SYS } from "../../guest/linux.ts";
+import {
+  AT,
+  type FileStatus,
+  O,
+  O_SAFE,
+  OPEN_TREE_CLONE,
+  PATH_MAX,
+  parseStat,
+  STAT_BYTES,
+  SYS,
+} from "../../guest/linux.ts";
 import { Budget, cannotCopy, type Entry, shown } from "./entry.ts";
 import { hasWildcard, wildcardPattern } from "./wildcards.ts";
 
-const OPEN_TREE_CLONE = 1;
 const SMALL_FILE_BYTES = 128 << 10;
 const FILES_AT_ONCE = 128;
 

@@ -1,7 +1,7 @@
 // Makes files in a guest with system calls alone, many to a round trip, so that an image needs no tar and no shell.
 import { posix } from "node:path";
+import { codeOf } from "@varve/native/portable";
 import { LRUCache } from "lru-cache";
-import { codeOf } from "../../errors.ts";
 import { type Argument, Batch, type Call } from "../../guest/batch.ts";
 import { makeDirectories, type Owner, ROOT_OWNER } from "../../guest/directories.ts";
 import type { Guest } from "../../guest/index.ts";

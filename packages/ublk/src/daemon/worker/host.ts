@@ -1,6 +1,7 @@
+import { messageOf } from "@varve/native/portable";
 import { LinkedLayerOpener } from "@varve/oci-lazy/worker";
 import type { CacheLink } from "@varve/overlaybd/remote";
-import { DeviceError, messageOf } from "../../errors.ts";
+import { DeviceError } from "../../errors.ts";
 import { type StackSpec, Stacks } from "../stacks.ts";
 import { addToTotals, noTotals, type Totals } from "../totals.ts";
 import { type Endpoint, FrontEnds } from "./front-ends.ts";

@@ -1,7 +1,8 @@
 import { setTimeout } from "node:timers/promises";
+import { messageOf } from "@varve/native/portable";
 import { Disk, type Stack } from "@varve/overlaybd";
 import type { DeviceKind, DeviceStatistics } from "../../devices.ts";
-import { DeviceError, messageOf } from "../../errors.ts";
+import { DeviceError } from "../../errors.ts";
 import { CheckedTarget } from "../../serving/checked-target.ts";
 import type { Lease } from "../leases.ts";
 import { markOf, type StackSpec, type Stacks } from "../stacks.ts";

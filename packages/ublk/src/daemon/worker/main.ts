@@ -1,6 +1,7 @@
 import { flushCompileCache } from "node:module";
 import { parentPort } from "node:worker_threads";
-import { codeOf, failureOf } from "../../errors.ts";
+import { codeOf } from "@varve/native/portable";
+import { failureOf } from "../../errors.ts";
 import type { WorkerCall, WorkerMessage } from "../workers.ts";
 import { Host, type HostOptions } from "./host.ts";
 

@@ -20,6 +20,8 @@ export interface ConnectionOptions {
   readonly kind: DeviceKind;
   readonly target: CheckedTarget;
   readonly journal: Journal;
+  /** For a target that nothing but this connection changes. */
+  readonly readsAhead?: boolean;
 }
 
 /** Serves one target as one FUSE file, on this thread's event loop. */
@@ -29,6 +31,7 @@ export class FuseConnection {
   readonly #kind: DeviceKind;
   readonly #target: CheckedTarget;
   readonly #journal: Journal;
+  readonly #readsAhead: boolean;
   readonly #file: FuseFile;
   readonly #reply = new Uint8Array(REPLY_BYTES_MAX);
   readonly #replyView = new DataView(this.#reply.buffer);
@@ -36,13 +39,14 @@ export class FuseConnection {
   #watch: ReadableWatch | undefined;
   #state: "replaying" | "serving" | "ended" = "replaying";
 
-  constructor({ fd, serial, kind, target, journal }: ConnectionOptions) {
+  constructor({ fd, serial, kind, target, journal, readsAhead = false }: ConnectionOptions) {
     const { requests, opens } = journal.inherit(serial);
     this.#fd = fd;
     this.#serial = serial;
     this.#kind = kind;
     this.#target = target;
     this.#journal = journal;
+    this.#readsAhead = readsAhead;
     this.#file = new FuseFile(kind, target, journal, serial, opens);
     const changes: Promise<void>[] = [];
     for (const slot of requests.values()) {
@@ -68,6 +72,7 @@ export class FuseConnection {
   async stop(): Promise<void> {
     this.#state = "ended";
     this.#adjustWatch();
+    this.#journal.readAhead.forget();
     await Promise.all(this.#parked);
     this.#file.forgetOpens();
   }
@@ -83,18 +88,25 @@ export class FuseConnection {
 
   #serveTurn(): void {
     const journal = this.#journal;
-    const request = journal.inbox;
+    const { inbox: request, readAhead } = journal;
     journal.address(this.#serial);
     for (let spent = 0; spent < TURN_BYTES && journal.admits(this.#parked.size); ) {
       const count = readMessage(this.#fd, request.bytes, REQUEST_OFFSET, SLOT_BYTES - REQUEST_OFFSET);
+      if (count === -EAGAIN) {
+        if (this.#readsAhead && this.#parked.size === 0) readAhead.idle(this.#target);
+        return;
+      }
       if (count < 0) {
-        if (count === -EAGAIN) return;
         // Somebody aborted or unmounted the connection.
         this.#state = "ended";
+        readAhead.forget();
         break;
       }
       spent += Math.max(REQUEST_COST_MIN, request.opcode === Opcode.read ? request.length : count);
-      if (!this.#serveAtOnce(request)) this.#serveParked(journal.park());
+      if (readAhead.arrived(this.#target)) {
+        this.#sendData(request, request.length);
+        this.#target.countRead(request.length);
+      } else if (!this.#serveAtOnce(request)) this.#serveParked(journal.park());
       request.clear();
     }
     this.#adjustWatch();

@@ -1,5 +1,6 @@
 import { type Arena, SLOT_BYTES, SLOTS, TAIL_BYTES } from "../serving/arena.ts";
 import { REQUEST_OFFSET, Request } from "./protocol.ts";
+import { ReadAhead } from "./read-ahead.ts";
 
 const INBOX = 0;
 const OWNERS_BYTES = 64 << 10;
@@ -22,6 +23,7 @@ interface Inheritance {
  */
 export class Journal {
   readonly inbox: Request;
+  readonly readAhead: ReadAhead;
   readonly #arena: Arena;
   readonly #requests: (Request | undefined)[] = [];
   readonly #owners: Int32Array;
@@ -38,6 +40,7 @@ export class Journal {
     for (const serial of survivors) this.#inherited.set(serial, { requests: new Map(), opens: new Map() });
     arena.claim(INBOX);
     this.inbox = this.request(INBOX);
+    this.readAhead = new ReadAhead(this.inbox);
     this.#recoverRequests();
     this.#recoverOpens();
     // The kernel fails a request if it must fault the buffer in for a process that is being killed.

@@ -52,16 +52,25 @@ export class CheckedTarget {
   }
 
   tryRead(position: number, length: number, buffer: Uint8Array, offset: number): boolean {
+    if (!this.tryPeek(position, length, buffer, offset)) return false;
+    this.countRead(length);
+    return true;
+  }
+
+  /** `tryRead` for what nobody has asked for yet, and so is not counted. */
+  tryPeek(position: number, length: number, buffer: Uint8Array, offset: number): boolean {
     if (!isAligned(position, length) || !this.#contains(position, length)) return false;
     try {
-      if (!this.#target.tryRead?.(position, length, buffer, offset)) return false;
+      return this.#target.tryRead?.(position, length, buffer, offset) === true;
     } catch {
       // The slow path meets the fault again, and reports it.
       return false;
     }
+  }
+
+  countRead(length: number): void {
     this.counters.reads++;
     this.counters.readBytes += length;
-    return true;
   }
 
   tryWrite(position: number, length: number, buffer: Uint8Array, offset: number): boolean {
@@ -81,8 +90,7 @@ export class CheckedTarget {
     return this.#attempt(async () => {
       if (isAligned(position, length)) await this.#target.read(position, length, buffer, offset);
       else await this.#readUnaligned(position, length, buffer, offset);
-      this.counters.reads++;
-      this.counters.readBytes += length;
+      this.countRead(length);
     });
   }
 

@@ -1,7 +1,8 @@
 import assert from "node:assert/strict";
-import { existsSync } from "node:fs";
+import { constants, existsSync } from "node:fs";
 import { mkdir, open, readFile, rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
+import { alignedBuffer } from "@varve/native";
 import { mergeLayers } from "@varve/overlaybd";
 import { type FrontEnd, serveDevice } from "../../src/index.ts";
 import { digest, KiB, MiB, mount, noise, readAt, run, sync, until, writeAt } from "../support/io.ts";
@@ -47,6 +48,31 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     assert.equal(existsSync(first.path), false);
     await using second = await rig.attach({ lowers, upper: first.upper });
     assert.equal(digest(await readAt(second.path, 0, 4 * MiB)), digest(expected));
+  });
+
+  test("a sequential reader gets what was written just ahead of it, and never another device's bytes", async () => {
+    const [piece, size] = [512 * KiB, 16 * MiB];
+    const [own, others] = [noise("own", size), noise("others", size)];
+    await using disk = await rig.attach({ lowers: [await rig.layer(size, [0, own])] });
+    await using other = await rig.attach({ lowers: [await rig.layer(size, [0, others])] });
+    const flags = constants.O_RDWR | constants.O_DIRECT;
+    await using file = await open(disk.path, flags);
+    await using otherFile = await open(other.path, flags);
+    const buffer = alignedBuffer(piece);
+    for (let position = 0; position < size; position += piece) {
+      if (position === 5 * MiB) {
+        await file.write(buffer.fill(7), 0, 4 * KiB, position + 8 * KiB);
+        own.fill(7, position + 8 * KiB, position + 12 * KiB);
+      }
+      if (position === 10 * MiB) {
+        await otherFile.read(buffer, 0, piece, position);
+        assert.equal(digest(buffer), digest(others.subarray(position, position + piece)));
+      }
+      await file.read(buffer, 0, piece, position);
+      assert.equal(digest(buffer), digest(own.subarray(position, position + piece)), `at ${position}`);
+    }
+    // udev reads a block device too.
+    if (frontEnd === "fuse") assert.equal((await rig.counts(disk.id)).readBytes, size);
   });
 
   test("positions beyond 32 bits are kept apart", async () => {

@@ -66,7 +66,16 @@ export class FrontEnds {
       return { findUser: async () => undefined, resize: async (_size, grow) => grow(), remove };
     }
     if (endpoint.frontEnd === "ublk") return this.#exposeUblk(endpoint.ublkId, target);
-    const connection = new FuseConnection({ fd: endpoint.fd, serial, kind, target, journal: this.#journal });
+    // A rack's drives come and go, and the kernel reads ahead in memory by itself.
+    const readsAhead = kind === "disk";
+    const connection = new FuseConnection({
+      fd: endpoint.fd,
+      serial,
+      kind,
+      target,
+      journal: this.#journal,
+      readsAhead,
+    });
     return {
       findUser: async () => (connection.inUse ? "a process has it open or mapped" : undefined),
       resize: async (_size, grow) => grow(),

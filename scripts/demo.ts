@@ -29,13 +29,17 @@ async function startServer(cleanup: AsyncDisposableStack): Promise<void> {
     server.kill("SIGTERM");
     await closed;
   });
+  let isReady = false;
   createInterface({ input: server.stderr }).on("line", (line) => {
-    console.error(line.startsWith("{") ? `server: ${JSON.parse(line).msg}` : line);
+    const { level, msg } = line.startsWith("{") ? JSON.parse(line) : { level: "error", msg: line };
+    // Once it is ready, its events would only repeat the steps.
+    if (!isReady || level !== "info") console.error(`server: ${msg}`);
   });
   for await (const line of createInterface({ input: server.stdout })) {
     const [, name, value] = /^export (\w+)=(.*)$/.exec(line) ?? [];
     if (name?.startsWith("E2B_")) process.env[name] = name === "E2B_API_KEY" ? apiKey : value;
-    if (name === "VARVE_API_KEY") return;
+    isReady = name === "VARVE_API_KEY";
+    if (isReady) return;
   }
   await closed;
   throw new Error("The server did not start.");

@@ -35,7 +35,10 @@ export interface ServeFlags extends ObserveFlags, ExpiryFlags, ListenFlags, Node
 /** Only a terminal sees the key itself. Anything else may be a log. */
 function keyExpression(key: string, { apiKeyFile, dataDir }: ServeFlags): string {
   if (!apiKeyFile && keyFromEnvironment()) return '"$VARVE_API_KEY"';
-  return process.stdout.isTTY ? shellQuoted(key) : `"$(cat ${shellQuoted(resolve(apiKeyFile ?? keyFileOf(dataDir)))})"`;
+  if (process.stdout.isTTY) return shellQuoted(key);
+  // Whoever needed sudo to start the server needs it to read the key.
+  const cat = process.env.SUDO_USER ? "sudo cat" : "cat";
+  return `"$(${cat} ${shellQuoted(resolve(apiKeyFile ?? keyFileOf(dataDir)))})"`;
 }
 
 /** Runs until SIGTERM or SIGINT, which leave the sandboxes running for the next start. */

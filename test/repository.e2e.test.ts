@@ -213,6 +213,8 @@ describe.skipIf(noMinio)(`on S3${noMinio ? ` (skipped: ${noMinio})` : ""}`, () =
     const sandbox = await Sandbox.create(server.sdk);
     await startKeeper(sandbox);
     await askKeeper(sandbox, "put a 1");
+    // Otherwise the guest may touch a page that is not cached, and the snapshot would rightly wait for the outage.
+    expect((await server.request("POST", "/varve/warm", { template: "base" })).status).toBe(200);
     await minio.stop();
 
     const { snapshotId } = await sandbox.createSnapshot({ name: "delayed" });

@@ -7,7 +7,7 @@ import type { WarmPools } from "../machine/pool.ts";
 import { type Catalog, snapshotNotFound } from "../snapshots/catalog.ts";
 import type { Draft, Templates } from "../snapshots/templates.ts";
 import { canonicalName, DEFAULT_TAG, splitName, taggedName } from "../store/names.ts";
-import { documentKey, type SnapshotRecord } from "../store/snapshots.ts";
+import type { SnapshotRecord } from "../store/snapshots.ts";
 import type { BuildInfo, BuildRecords } from "./records.ts";
 import { inClusterTurn } from "./shared-builds.ts";
 
@@ -81,7 +81,7 @@ export class Tags {
         }
         if ((old.details?.public ?? false) === isPublic) continue;
         using _lease = blobs.lease(blobsOf(old.content));
-        if (!(await transfers.hold(blobsOf(old.content), documentKey(old), host.background.signal))) continue;
+        if (!(await transfers.holdSnapshot(old, host.background.signal))) continue;
         const { team, recipe, details, content } = old;
         const copy = await templates.publish({ team, recipe, details: { ...details, public: isPublic }, content });
         await templates.name(copy, snapshots.namesOf(old.id));

@@ -6,7 +6,7 @@ import { Batch, type Call, type CallOptions } from "./batch.ts";
 import type { Channel } from "./channel.ts";
 import { makeDirectoriesBelow, O_PATH, openBelow } from "./confined.ts";
 import { makeDirectories, ROOT_OWNER } from "./directories.ts";
-import { AT, ERRNO, FS_IOCTL, longs, MNT_DETACH, O, OPEN_TREE_CLONE, SYS } from "./linux.ts";
+import { AT, ERRNO, FS_IOCTL, longs, MNT_DETACH, MOVE_MOUNT_F_EMPTY_PATH, O, OPEN_TREE_CLONE, SYS } from "./linux.ts";
 import { words } from "./protocol.ts";
 
 const RACK = "/dev/vdb";
@@ -19,7 +19,7 @@ const IOCTL = { BLKROSET: 0x125d, BLKPG: 0x1269 };
 const BLKPG = { add: 1, delete: 2, partitionBytes: 152 };
 const FSCONFIG = { flag: 0, string: 1, create: 6 };
 const MOUNT_ATTR = { RDONLY: 1, NOATIME: 0x10 };
-const MOVE_MOUNT = { F_EMPTY_PATH: 4, T_SYMLINKS: 0x10 };
+const MOVE_MOUNT_T_SYMLINKS = 0x10;
 const CLOEXEC = 1;
 const BLOCK_BYTES = 4096;
 const SHUTDOWN_WITHOUT_FLUSH = 2;
@@ -78,7 +78,7 @@ export async function mountDrive(channel: Channel, drive: GuestDrive, mount: Mou
   const stage = `${STAGE}/${drive.bay}`;
   const batch = new Batch();
   const place = (tree: Call, target: string): Call =>
-    batch.call(SYS.move_mount, [tree, "", AT.FDCWD, target, MOVE_MOUNT.F_EMPTY_PATH | MOVE_MOUNT.T_SYMLINKS], {
+    batch.call(SYS.move_mount, [tree, "", AT.FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_SYMLINKS], {
       subject: target,
     });
   let tree = openDrive(batch, drive);

@@ -2,7 +2,7 @@ import { constants } from "node:fs";
 import { mkdir, open, readdir, readFile, rm, stat } from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { lock } from "@varve/native";
-import { ifExists } from "./errors.ts";
+import { ifExists } from "@varve/native/portable";
 import type { Layer, LayerFile, LayerStore } from "./layer-store.ts";
 import type { Content } from "./oci/content.ts";
 import { renameDurably } from "./oci/files.ts";

@@ -1,5 +1,3 @@
-import { codeOf } from "@varve/native/portable";
-
 export type ImageErrorCode =
   | "IMAGE_BAD_REFERENCE"
   | "IMAGE_NOT_FOUND"
@@ -31,14 +29,4 @@ export class ImageError extends Error {
 export function quoted(text: string): string {
   const shown = text.length > 300 ? `${text.slice(0, 300)}…` : text;
   return JSON.stringify(shown).replace(/\p{Cc}/gu, "?");
-}
-
-/** Gives `undefined` in place of a file that does not exist. */
-export async function ifExists<T>(work: Promise<T>): Promise<T | undefined> {
-  try {
-    return await work;
-  } catch (error) {
-    if (codeOf(error) === "ENOENT" || codeOf(error) === "ENOTDIR") return undefined;
-    throw error;
-  }
 }

@@ -1,9 +1,10 @@
 import { type FileHandle, mkdtempDisposable, open, realpath, stat } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { leadingRun } from "@varve/native";
+import { ifExists } from "@varve/native/portable";
 import type { Stack } from "@varve/overlaybd";
 import { DirectoryLayerStore } from "./directory-store.ts";
-import { ImageError, ifExists } from "./errors.ts";
+import { ImageError } from "./errors.ts";
 import { BLOCK_SIZE } from "./ext4/geometry.ts";
 import type { ImageOptions, PrepareOptions } from "./image.ts";
 import type { LayerStore } from "./layer-store.ts";

@@ -1,4 +1,5 @@
 import { resolve } from "node:path";
+import { Serial } from "@varve/native/portable";
 import { closed, invalidArgument, OverlaybdError } from "./errors.ts";
 import { planCoalescing } from "./extents/coalesce.ts";
 import { type Extents, WORDS } from "./extents/extents.ts";
@@ -17,7 +18,7 @@ import {
 } from "./limits.ts";
 import { Lowers } from "./lowers.ts";
 import type { LayerInput, Stack } from "./stack.ts";
-import { nextTurn, Serial } from "./tasks.ts";
+import { nextTurn } from "./tasks.ts";
 import { TraceRecorder } from "./trace.ts";
 import type { Generation } from "./upper/generation.ts";
 import { MapView } from "./upper/map-view.ts";

@@ -6,17 +6,6 @@ export async function nextTurn(signal: AbortSignal | undefined): Promise<void> {
   signal?.throwIfAborted();
 }
 
-/** Runs tasks one at a time, in the order given. */
-export class Serial {
-  #tail: Promise<unknown> = Promise.resolve();
-
-  run<T>(task: () => Promise<T>): Promise<T> {
-    const result = this.#tail.then(task);
-    this.#tail = result.catch(() => {});
-    return result;
-  }
-}
-
 /**
  * Runs `work` on each item, `width` at a time. After a failure it starts no more, and rejects only when the running ones
  * have ended, so that none is left writing to a buffer or holding a file.

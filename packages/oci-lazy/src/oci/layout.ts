@@ -1,7 +1,8 @@
 import { mkdir, open, readdir, stat, writeFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { lock } from "@varve/native";
-import { ImageError, ifExists } from "../errors.ts";
+import { ifExists } from "@varve/native/portable";
+import { ImageError } from "../errors.ts";
 import type { ImageConfig } from "../image.ts";
 import { decompressed, detectCompression, MAGIC_SIZE } from "./compression.ts";
 import {

@@ -1,8 +1,8 @@
 import { execFile } from "node:child_process";
 import { readFile } from "node:fs/promises";
-import { codeOf } from "@varve/native/portable";
+import { codeOf, ifExists } from "@varve/native/portable";
 import { z } from "zod";
-import { ImageError, ifExists, quoted } from "../errors.ts";
+import { ImageError, quoted } from "../errors.ts";
 import { canonicalRegistry, DOCKER_HUB } from "../reference.ts";
 
 /** A password, or a refresh token that only a token server takes. */

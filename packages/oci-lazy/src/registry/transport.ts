@@ -3,11 +3,11 @@ import { isIPv4 } from "node:net";
 import { join } from "node:path";
 import type { Readable } from "node:stream";
 import { createSecureContext, getCACertificates, type SecureContext } from "node:tls";
-import { codeOf, messageOf } from "@varve/native/portable";
+import { codeOf, ifExists, messageOf } from "@varve/native/portable";
 import { isTransient } from "@varve/overlaybd/internal";
 import { LRUCache } from "lru-cache";
 import { Agent, type Dispatcher, EnvHttpProxyAgent, request } from "undici";
-import { ImageError, ifExists } from "../errors.ts";
+import { ImageError } from "../errors.ts";
 import type { RegistryAccess } from "../location.ts";
 import { checkPublic, publicLookup } from "./public-addresses.ts";
 

@@ -1,9 +1,8 @@
 import { dirname, resolve } from "node:path";
 import { setImmediate } from "node:timers/promises";
-import { codeOf } from "@varve/native/portable";
+import { codeOf, Serial } from "@varve/native/portable";
 import { invalidArgument, OverlaybdError } from "../errors.ts";
 import { Layer } from "../layer.ts";
-import { Serial } from "../tasks.ts";
 import type { Generation } from "./generation.ts";
 import { createGeneration, type Place, removeGeneration } from "./generation-files.ts";
 import { partPath } from "./names.ts";

@@ -1,10 +1,9 @@
 // Adds users by editing the guest's files, since an image need not have useradd.
 
-import { codeOf } from "@varve/native/portable";
+import { codeOf, ifExists } from "@varve/native/portable";
 import { RuntimeError } from "../errors.ts";
 import type { Owner } from "../guest/directories.ts";
 import type { Guest } from "../guest/index.ts";
-import { ifExists } from "../host/files.ts";
 import { type CommandOptions, runCommand } from "./commands.ts";
 import { stageEntries } from "./copy/stage-files.ts";
 import { writeEntries, writeText } from "./copy/writer.ts";

@@ -1,9 +1,9 @@
 import { createHash, hash } from "node:crypto";
 import { readFile, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
+import { ifExists } from "@varve/native/portable";
 import { buildInitramfs } from "../guest/initramfs.ts";
 import type { CacheOptions } from "./cache.ts";
-import { ifExists } from "./files.ts";
 import { checkKernelDirectory, ensureKernel } from "./kernel.ts";
 import { ensureSystemImage, systemDriveVersion } from "./system-drive.ts";
 

@@ -1,13 +1,13 @@
 // All that a server changes in the host's own namespace, but for its veths: a route, a table, and forwarding.
+
 import { createHash } from "node:crypto";
 import { readFile, readlink, rename, rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { NetworkNamespace } from "@varve/native";
-import { messageOf } from "@varve/native/portable";
+import { ifExists, messageOf } from "@varve/native/portable";
 import type { Logger } from "pino";
 import { z } from "zod";
 import { RuntimeError } from "../errors.ts";
-import { ifExists } from "../host/files.ts";
 import { hostTable, INTERFACE_PREFIX, tableName } from "./host-table.ts";
 import { tolerating } from "./netlink.ts";
 import { findObstacles, passThroughIptables } from "./other-firewalls.ts";

@@ -1,9 +1,10 @@
 // A packet must pass every table, so another firewall that forwards nothing by default would cut guests off.
+
 import { execFile } from "node:child_process";
 import { readFile } from "node:fs/promises";
 import { promisify } from "node:util";
 import { NetworkNamespace } from "@varve/native";
-import { ifExists } from "../host/files.ts";
+import { ifExists } from "@varve/native/portable";
 import { INTERFACE_PREFIX } from "./host-table.ts";
 
 const OUTPUT_BYTES_MAX = 16 << 20;

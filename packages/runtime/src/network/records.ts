@@ -1,7 +1,7 @@
 import { readFile } from "node:fs/promises";
+import { ifExists } from "@varve/native/portable";
 import type { z } from "zod";
 import { RuntimeError } from "../errors.ts";
-import { ifExists } from "../host/files.ts";
 
 export function parseJson(text: string): unknown {
   try {

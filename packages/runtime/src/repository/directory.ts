@@ -1,10 +1,10 @@
 import { statfsSync } from "node:fs";
 import { copyFile, link, mkdir, readdir, readFile, rename, rm, rmdir, stat, writeFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
-import { codeOf, messageOf, syncPath } from "@varve/native/portable";
+import { codeOf, ifExists, messageOf, syncPath } from "@varve/native/portable";
 import type { LayerLocation } from "@varve/oci-lazy";
 import { RuntimeError, storageFull } from "../errors.ts";
-import { ifExists, namesIn } from "../host/files.ts";
+import { namesIn } from "../host/files.ts";
 import { newId } from "../ids.ts";
 import type { ObjectStore, StoredObject } from "./objects.ts";
 

@@ -2,9 +2,8 @@ import { closeSync, existsSync, openSync, rmSync } from "node:fs";
 import { dirname } from "node:path";
 import { DatabaseSync, type SQLInputValue, type StatementSync } from "node:sqlite";
 import { allocateSync } from "@varve/native";
-import { messageOf, syncPath } from "@varve/native/portable";
+import { ifExists, messageOf, syncPath } from "@varve/native/portable";
 import { RuntimeError, storageFull } from "../errors.ts";
-import { ifExists } from "../host/files.ts";
 import { MIGRATIONS } from "./schema.ts";
 
 const RESERVE_BYTES = 16 * 2 ** 20;

@@ -1,10 +1,11 @@
 // How to run rclone as the NFS server of one export.
+
 import { chmodSync, chownSync, existsSync, mkdirSync, statSync, writeFileSync } from "node:fs";
 import { readdir, readFile } from "node:fs/promises";
 import { join, posix } from "node:path";
+import { ifExists } from "@varve/native/portable";
 import { RuntimeError } from "../errors.ts";
 import { defaultCacheDirectory } from "../host/cache.ts";
-import { ifExists } from "../host/files.ts";
 import type { Location } from "./options.ts";
 
 /** A part of a workspace, as some guests may use it. One process serves each, so that it is the host that enforces this. */

@@ -1,6 +1,7 @@
 import { addAbortListener } from "node:events";
 import { lstatSync, rmSync } from "node:fs";
 import { setTimeout } from "node:timers/promises";
+import { Serial } from "@varve/native/portable";
 import { type LayerLocation, layerIdentity } from "@varve/oci-lazy";
 import { snapshotSurvived } from "@varve/overlaybd";
 import type { Logger } from "pino";
@@ -33,7 +34,7 @@ export class Device {
   #record: DeviceRecord;
   /** Held so that the next attach of the same layers shares their index. */
   #stack: HeldStack | undefined;
-  #changes: Promise<unknown> = Promise.resolve();
+  readonly #changes = new Serial();
   #deferral: Disposable | undefined;
   #removed = false;
 
@@ -63,7 +64,7 @@ export class Device {
 
   /** Gives false if the device was removed meanwhile. */
   attach(id: string, { label, trace }: Pick<AttachRequest, "label" | "trace">): Promise<boolean> {
-    return this.#inTurn(async () => {
+    return this.#changes.run(async () => {
       if (this.#removed) return false;
       if (trace) await this.worker.device(this.#record.serial, "startTrace");
       using undo = new DisposableStack();
@@ -166,7 +167,7 @@ export class Device {
   /** Serves a dead daemon's device again. Its layers open in the background, so that slow ones delay no other device. */
   resume(): Promise<void> {
     const expose = (): Promise<void> =>
-      this.#inTurn(async () => {
+      this.#changes.run(async () => {
         if (!this.#removed) this.#reshape(await this.worker.host("resume", this.#record, this.#endpoint()));
       });
     const firstAttempt = Promise.withResolvers<void>();
@@ -209,7 +210,7 @@ export class Device {
   async #reopen(): Promise<void> {
     const { serial } = this.#record;
     try {
-      await this.#inTurn(() => this.#resolveSnapshot());
+      await this.#changes.run(() => this.#resolveSnapshot());
       using undo = new DisposableStack();
       const stack = undo.use(await this.#context.catalog.hold(this.#record.lowers));
       checkMarks(this.#record, stack);
@@ -250,13 +251,7 @@ export class Device {
   }
 
   #change<T>(id: string, work: () => Promise<T>): Promise<T> {
-    return this.#inTurn(() => (this.attachments.has(id) ? work() : Promise.reject(notFound(id))));
-  }
-
-  #inTurn<T>(work: () => Promise<T>): Promise<T> {
-    const done = this.#changes.then(work);
-    this.#changes = done.catch(() => {});
-    return done;
+    return this.#changes.run(() => (this.attachments.has(id) ? work() : Promise.reject(notFound(id))));
   }
 }
 

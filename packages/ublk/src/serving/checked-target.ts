@@ -1,4 +1,5 @@
 import { constants } from "node:os";
+import { Serial } from "@varve/native/portable";
 import type { DeviceCounts } from "../devices.ts";
 import { isFullDisk } from "../errors.ts";
 import { REQUEST_BYTES_MAX, SECTOR_BYTES } from "../limits.ts";
@@ -39,7 +40,7 @@ export class CheckedTarget {
   readonly readOnly: boolean;
   readonly #target: BlockTarget;
   readonly #onError: (error: unknown) => void;
-  #patches: Promise<unknown> = Promise.resolve();
+  readonly #patches = new Serial();
 
   constructor(target: BlockTarget, onError: (error: unknown) => void, readOnly = target.write === undefined) {
     this.#target = target;
@@ -194,13 +195,11 @@ export class CheckedTarget {
   /** Patches take turns, or two writers of one sector would each put back the other's old bytes. */
   #patchSector(position: number, start: number, end: number, patch: Patch): Promise<void> {
     const sectorPosition = roundDown(position + start);
-    const patched = this.#patches.then(async () => {
+    return this.#patches.run(async () => {
       const sector = new Uint8Array(SECTOR_BYTES);
       await this.#target.read(sectorPosition, SECTOR_BYTES, sector, 0);
       patch(sector, position + start - sectorPosition, start, end);
       await this.#target.write?.(sectorPosition, SECTOR_BYTES, sector, 0);
     });
-    this.#patches = patched.catch(() => {});
-    return patched;
   }
 }

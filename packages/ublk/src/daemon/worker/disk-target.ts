@@ -1,5 +1,6 @@
 import { once, setMaxListeners } from "node:events";
 import { setImmediate } from "node:timers/promises";
+import { Serial } from "@varve/native/portable";
 import type { Disk } from "@varve/overlaybd";
 import type { Trace } from "../../devices.ts";
 import { DeviceError } from "../../errors.ts";
@@ -24,7 +25,7 @@ export class DiskTarget implements BlockTarget {
   readonly #changes = new EventTarget();
   readonly #waiting: Waiting;
   readonly #waitsForSpace: boolean;
-  #zeroing: Promise<unknown> = Promise.resolve();
+  readonly #zeroing = new Serial();
   #zeroingSinceTurnMs = 0;
   #abandoned = false;
   #flushesDeferred = false;
@@ -102,11 +103,7 @@ export class DiskTarget implements BlockTarget {
 
   /** One range at a time, so that a device's many discards share one turn's budget. */
   writeZeroes(position: number, length: number): Promise<void> {
-    return this.#whenOpen((disk) => {
-      const zeroed = this.#zeroing.then(() => this.#zero(disk, position, length));
-      this.#zeroing = zeroed.catch(() => {});
-      return zeroed;
-    }, this.#waitsForSpace);
+    return this.#whenOpen((disk) => this.#zeroing.run(() => this.#zero(disk, position, length)), this.#waitsForSpace);
   }
 
   discard(position: number, length: number): Promise<void> {

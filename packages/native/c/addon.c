@@ -44,34 +44,15 @@ void take_string(Call *call, char *text, size_t capacity) {
   refuse(call, "an argument is not a string, is too long, or holds a NUL");
 }
 
-static size_t element_size(napi_typedarray_type type) {
-  switch (type) {
-    case napi_int16_array:
-    case napi_uint16_array:
-      return 2;
-    case napi_int32_array:
-    case napi_uint32_array:
-    case napi_float32_array:
-      return 4;
-    case napi_float64_array:
-    case napi_bigint64_array:
-    case napi_biguint64_array:
-      return 8;
-    default:
-      return 1;
-  }
-}
-
 Bytes take_bytes(Call *call) {
   // An empty array may have no address, and C's library takes no null pointer even with a length of 0.
   static _Alignas(8) uint8_t nothing[8];
-  napi_typedarray_type type = napi_uint8_array;
   size_t length = 0;
   void *data = NULL;
-  if (napi_get_typedarray_info(call->env, take_value(call), &type, &length, &data, NULL, NULL) != napi_ok) {
+  if (napi_get_buffer_info(call->env, take_value(call), &data, &length) != napi_ok) {
     refuse(call, "an argument is not a typed array");
   }
-  return data == NULL ? (Bytes){nothing, 0} : (Bytes){data, length * element_size(type)};
+  return data == NULL ? (Bytes){nothing, 0} : (Bytes){data, length};
 }
 
 Bytes take_range(Call *call) {

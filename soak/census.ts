@@ -1,5 +1,5 @@
 // What the server takes from its host, to compare before and after.
-import { readdirSync, readFileSync, readlinkSync } from "node:fs";
+import { globSync, readdirSync, readFileSync, readlinkSync } from "node:fs";
 import { basename, join, relative } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { mountsUnder } from "../test/support/leftovers.ts";
@@ -24,6 +24,14 @@ function list(directory: string): string[] {
   } catch {
     return [];
   }
+}
+
+/** The repository's files but for its blobs. */
+function documentsIn(directory: string): string[] {
+  return globSync("repository/**", { cwd: directory, withFileTypes: true })
+    .filter((entry) => entry.isFile())
+    .map((entry) => relative(directory, join(entry.parentPath, entry.name)))
+    .filter((path) => !path.startsWith("repository/blobs/"));
 }
 
 /** The protocol of each socket in a process's network namespace, by its inode. */
@@ -57,14 +65,18 @@ export async function takeCensus({ server, enclosure, network, daemonPid }: Worl
   const mounts = mountsUnder(server.directory).map((path) => anonymous(relative(server.directory, path)));
   // A namespace that has lost its mount, and that something still holds, keeps its end of a link.
   const links = (await shell(network.host, "ip -o link")).match(/(?<=^\d+: )varve/gm) ?? [];
+  const keeper = enclosure.pids().find((pid) => commandOf(pid).includes("varve-keeper "));
+  const owners = Object.entries({ server: server.pid, daemon: daemonPid(), keeper });
   return {
     process: enclosure.pids().map((pid) => basename(commandOf(pid).split(" ")[0])),
-    descriptor: [...descriptorsOf(server.pid, "server"), ...descriptorsOf(daemonPid(), "daemon")],
+    descriptor: owners.flatMap(([owner, pid]) => descriptorsOf(pid, owner)),
     mount: mounts.filter((path) => !path.startsWith("network/")),
     namespace: [...mounts.filter((path) => path.startsWith("network/")), ...links.map(() => "link")],
     cgroup: enclosure.cgroups().map(anonymous),
     layer: ["blobs", "repository/blobs/sha256"].flatMap(within),
-    folder: ["machines", "scratch"].flatMap(within).map(anonymous),
+    folder: [...["machines", "scratch", "network", "workspaces"].flatMap(within), ...documentsIn(server.directory)].map(
+      anonymous,
+    ),
   };
 }
 

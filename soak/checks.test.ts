@@ -1,9 +1,11 @@
 import { CommandExitError } from "e2b";
-import { expect, test } from "vitest";
+import { expect, test, vi } from "vitest";
 import { assertBytes, bytesOf } from "./contents.ts";
 import { excuseFor, type Fault } from "./excuses.ts";
+import { Faults } from "./faults.ts";
 import { privateMiB, SAMPLES_MIN, trendOf } from "./memory.ts";
 import { Random } from "./random.ts";
+import type { World } from "./world.ts";
 
 const FAULTS: Fault[] = ["server kill", "daemon kill", "registry outage", "full disk"];
 
@@ -18,6 +20,22 @@ test.for<[Error, Fault | undefined]>([
 ])("%s is allowed by one fault at most, and only while that lasts", ([error, fault]) => {
   expect(FAULTS.filter((one) => excuseFor(error, [one]))).toEqual(fault ? [fault] : []);
   expect(excuseFor(error, [])).toBeUndefined();
+});
+
+test("a deadline counts the time between faults, however many there are", () => {
+  using _time = { [Symbol.dispose]: () => void vi.useRealTimers() };
+  vi.useFakeTimers();
+  vi.advanceTimersByTime(100);
+  const faults = new Faults({} as World, new Random("1"));
+  for (const [startedAt, endedAt] of [
+    [0, 5],
+    [8, 20],
+    [50, 60],
+    [90, Number.POSITIVE_INFINITY],
+  ]) {
+    faults.windows.push({ fault: "full disk", over: Promise.resolve(), startedAt, endedAt });
+  }
+  expect(faults.quietMsSince(10)).toBe(60);
 });
 
 test("one wrong bit is found", () => {

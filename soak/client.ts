@@ -114,12 +114,11 @@ export class Client {
     return fault;
   }
 
-  /** Polls until the condition holds. */
+  /** Polls until the condition holds. Time under a fault does not count. */
   async until(what: string, withinMs: number, condition: () => Promise<boolean>): Promise<void> {
     const { faults } = this.#surroundings;
-    for (let since = performance.now(); !(await this.call(condition)); await setTimeout(300)) {
-      if (faults.since(since).length > 0) since = performance.now();
-      assert.ok(performance.now() - since < withinMs, `Waited ${withinMs / 1000} s with no fault until ${what}.`);
+    for (const since = performance.now(); !(await this.call(condition)); await setTimeout(300)) {
+      assert.ok(faults.quietMsSince(since) < withinMs, `Waited ${withinMs / 1000} s with no fault until ${what}.`);
     }
   }
 

@@ -5,6 +5,8 @@ import { output, run } from "../test/support/run.ts";
 
 const SIZE = "24G";
 const REFILL_MS = 100;
+/** The server gives up a reserve of its own as soon as the disk is full. */
+const FULL_BELOW_BYTES = 64 * 2 ** 20;
 
 /** An ext4 file system in a sparse file, which can be filled without taking the host's space. */
 export class Disk implements AsyncDisposable {
@@ -28,11 +30,19 @@ export class Disk implements AsyncDisposable {
     await mkdir(filler);
     await using _emptying = { [Symbol.asyncDispose]: () => rm(filler, { recursive: true }) };
     const end = performance.now() + lastingMs;
+    let leastFreeBytes = Number.POSITIVE_INFINITY;
     for (let piece = 0; performance.now() < end; piece++) {
       // It fails, and keeps what it got.
-      if ((await statfs(this.path)).bavail > 0) await run("fallocate", ["-l", SIZE, join(filler, `${piece}`)]);
+      if ((await this.#freeBytes()) > 0) await run("fallocate", ["-l", SIZE, join(filler, `${piece}`)]);
+      leastFreeBytes = Math.min(leastFreeBytes, await this.#freeBytes());
       await setTimeout(REFILL_MS);
     }
+    if (leastFreeBytes > FULL_BELOW_BYTES) throw new Error(`The disk did not fill: ${leastFreeBytes} bytes were free.`);
+  }
+
+  async #freeBytes(): Promise<number> {
+    const { bavail, bsize } = await statfs(this.path);
+    return bavail * bsize;
   }
 
   async [Symbol.asyncDispose](): Promise<void> {

@@ -11,6 +11,7 @@ const AIM_WAIT_MS = 5000;
 interface Window {
   readonly fault: Fault;
   readonly over: Promise<void>;
+  readonly startedAt: number;
   endedAt: number;
 }
 
@@ -31,6 +32,13 @@ export class Faults {
     return this.windows.filter(({ endedAt }) => endedAt >= time).map(({ fault }) => fault);
   }
 
+  /** How much of the time from then until now had no fault. */
+  quietMsSince(time: number): number {
+    const now = performance.now();
+    const overlapOf = ({ startedAt, endedAt }: Window): number => Math.min(now, endedAt) - Math.max(time, startedAt);
+    return this.windows.reduce((quiet, window) => quiet - Math.max(0, overlapOf(window)), now - time);
+  }
+
   async over(): Promise<void> {
     await this.windows.at(-1)?.over;
   }
@@ -46,7 +54,7 @@ export class Faults {
     await once(this.#changes, "change", { signal: AbortSignal.timeout(AIM_WAIT_MS) }).catch(() => {});
     await setTimeout(this.#random.below(AIM_MS));
     const { promise: over, resolve } = Promise.withResolvers<void>();
-    const window = { fault, over, endedAt: Number.POSITIVE_INFINITY };
+    const window = { fault, over, startedAt: performance.now(), endedAt: Number.POSITIVE_INFINITY };
     this.windows.push(window);
     try {
       if (fault === "server kill") await world.server.crashAndRestart();

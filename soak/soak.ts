@@ -1,4 +1,5 @@
-import { existsSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
+import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { Sandbox, Volume } from "e2b";
 import { type Census, leaksBetween, takeCensus } from "./census.ts";
@@ -22,6 +23,7 @@ const FAULT_GAP_MS_MAX = 15_000;
 const OPERATION_MS_MAX = 600_000;
 /** A pool keeps its largest size for a minute. */
 const SETTLING_MS = 100_000;
+const FATAL_LINE = /^\{"level":60,.*/gm;
 const COLLECT_ALL = { expiry: { totalBytes: 1 } };
 
 export interface SoakOptions {
@@ -117,6 +119,8 @@ export class Soak {
     const sound = (await Promise.all(working)).filter((client) => client !== false);
     log("checking all that is left, and deleting it");
     const finished = await Promise.all(sound.map((client) => this.#perform(client, finish)));
+    const daemonLog = readFileSync(join(this.#world.server.directory, "block/daemon.log"), "utf8");
+    for (const line of daemonLog.match(FATAL_LINE) ?? []) this.#find(`The daemon logged ${line}`);
     // What a failed client owns is still there.
     if (finished.filter(Boolean).length < length) return log("not looking for leaks, because a client failed");
     for (const leak of await this.leaks(SETTLING_MS)) this.#find(leak);
@@ -185,6 +189,13 @@ export class Soak {
     const { seed, durationMs, log } = this.#options;
     const random = new Random(`${seed}/faults`);
     const gapMs = Math.min(FAULT_GAP_MS_MAX, durationMs / 20);
+    // The server starts another, and no client notices.
+    let daemon = this.#world.daemonPid();
+    const checkDaemon = (): void => {
+      const now = this.#world.daemonPid();
+      if (daemon !== undefined && now !== daemon) this.#find("The daemon ended by itself.");
+      daemon = now;
+    };
     const half = async (faults: Fault[]): Promise<void> => {
       const end = performance.now() + durationMs / 2;
       const deck = random.deal(faults);
@@ -193,11 +204,14 @@ export class Soak {
         if (ended.aborted) return;
         const fault = deck.next().value;
         log(`${fault}, after ${[...this.done.values()].reduce((sum, each) => sum + each, 0)} operations`);
+        checkDaemon();
         await this.#faults.inject(fault, gapMs);
+        if (fault === "daemon kill") daemon = this.#world.daemonPid();
         count(this.injected, fault);
       }
     };
     await half(EARLY_FAULTS);
+    checkDaemon();
     await this.#watchMemory(() => half(LATE_FAULTS));
   }
 

@@ -299,5 +299,6 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     expect(await (await through(other, sandbox)).files.read("mark")).toBe("safe");
     expect(await (await Sandbox.create(snapshotId, one.sdk)).files.read("mark")).toBe("safe");
     expect((await one.request("GET", "/v2/sandboxes")).headers.get("x-varve-missing-nodes")).toBe(node.id);
+    expect((await one.cli("top", "--output", "table")).stdout).toContain(`${node.id} does not answer`);
   });
 });

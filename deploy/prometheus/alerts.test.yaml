@@ -247,7 +247,7 @@ tests:
           values: 0+9x60,
         }
       - {
-          series: 'varve_gateway_answer_seconds_count{job="varve", instance="bad", route="sandbox", status="502"}',
+          series: 'varve_gateway_answer_seconds_count{job="varve", instance="bad", route="sandbox", status="5xx"}',
           values: 0x60,
         }
       - {
@@ -259,7 +259,7 @@ tests:
           values: 0+9x60,
         }
       - {
-          series: 'varve_gateway_answer_seconds_count{job="varve", instance="good", route="sandbox", status="502"}',
+          series: 'varve_gateway_answer_seconds_count{job="varve", instance="good", route="sandbox", status="5xx"}',
           values: 0+9x60,
         }
     alert_rule_test:

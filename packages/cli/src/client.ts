@@ -69,6 +69,9 @@ function mendFor(code: string, { protocol }: URL): string {
   return "Start 'varve serve', or name another server with 'varve auth' or VARVE_URL.";
 }
 
+const missingNodesOf = ({ headers }: IncomingMessage): string[] =>
+  headers["x-varve-missing-nodes"]?.toString().split(",") ?? [];
+
 function warnOfMissing(nodes: readonly string[] = []): void {
   if (nodes.length > 0)
     console.error(`varve: this lacks nodes that did not answer: ${nodes.join(", ")}. See 'varve node ls'.`);
@@ -98,6 +101,12 @@ export class Client {
     return this.#read(await this.#send(method, path, body));
   }
 
+  /** For a list with no pages. A gateway names the nodes that did not answer. */
+  async gather<Item>(path: string): Promise<{ items: Item[]; missingNodes: string[] }> {
+    const response = await this.#send("GET", path);
+    return { items: await this.#read<Item[]>(response), missingNodes: missingNodesOf(response) };
+  }
+
   /** Gathers every page. */
   async list<Item>(path: string, query: Record<string, string | undefined> = {}): Promise<Item[]> {
     const items: Item[] = [];
@@ -108,7 +117,7 @@ export class Client {
         Boolean(pair[1]),
       );
       const response = await this.#send("GET", `${path}?${new URLSearchParams(given)}`);
-      for (const node of response.headers["x-varve-missing-nodes"]?.toString().split(",") ?? []) missing.add(node);
+      for (const node of missingNodesOf(response)) missing.add(node);
       items.push(...(await this.#read<Item[]>(response)));
       nextToken = response.headers["x-next-token"]?.toString();
     } while (nextToken);

@@ -173,7 +173,13 @@ test("a console's flood is cut, and its escapes are removed", () => {
   const listen = journal.consoleOf("a");
   listen("\x1b[31mred");
   listen(`\x1b[0m\x07 line\r\n${"x".repeat(10_000)}\n${"flood\n".repeat(10_000)}`);
+  listen("dropped, ");
+  listen("and its end\nthe start of ");
+  vi.advanceTimersByTime(1000);
+  listen("a late line\n");
   const entries = journal.entries("a");
-  expect(entries.map(({ message }) => message).slice(0, 3)).toEqual(["red line", "x".repeat(500), "flood"]);
-  expect(new Set(entries.map(({ at }) => at)).size).toBe(100);
+  const messages = entries.map(({ message }) => message);
+  expect(messages.slice(0, 3)).toEqual(["red line", "x".repeat(500), "flood"]);
+  expect(messages.slice(99)).toEqual(["flood", expect.stringContaining("are dropped"), "the start of a late line"]);
+  expect(new Set(entries.map(({ at }) => at)).size).toBe(102);
 });

@@ -39,6 +39,8 @@ export interface SandboxView {
 export interface Look {
   /** None for a key that is not an admin's. */
   readonly nodes?: readonly NodeView[];
+  /** Those that did not answer, whose sandboxes are missing too. */
+  readonly silentNodes: readonly string[];
   readonly sandboxes: readonly SandboxView[];
 }
 
@@ -51,22 +53,22 @@ async function nodesOf(client: Client): Promise<NodeView[] | undefined> {
   }
 }
 
-async function sandboxesOf(client: Client): Promise<SandboxView[]> {
-  const running = await client.call<SandboxView[]>("GET", "/sandboxes");
+async function sandboxesOf(client: Client): Promise<{ sandboxes: SandboxView[]; silentNodes: string[] }> {
+  const { items: running, missingNodes: silentNodes } = await client.gather<SandboxView>("/sandboxes");
   const ids = running.slice(0, MEASURED_MAX).map(({ sandboxID }) => sandboxID);
   const uses: Record<string, Use> = {};
   for (let start = 0; start < ids.length; start += IDS_MAX) {
     const path = `/sandboxes/metrics?sandbox_ids=${ids.slice(start, start + IDS_MAX).join(",")}`;
     Object.assign(uses, (await client.call<{ sandboxes: Record<string, Use> }>("GET", path)).sandboxes);
   }
-  return running.map((sandbox) => ({ ...sandbox, metrics: uses[sandbox.sandboxID] }));
+  return { sandboxes: running.map((sandbox) => ({ ...sandbox, metrics: uses[sandbox.sandboxID] })), silentNodes };
 }
 
 const MEASURES = { cpu: "cpuUsedPct", memory: "memUsed", disk: "diskUsed" } as const;
 
 /** It asks only what a gateway answers too. */
 export async function look(client: Client, sort: keyof typeof MEASURES): Promise<Look> {
-  const [nodes, sandboxes] = await Promise.all([nodesOf(client), sandboxesOf(client)]);
+  const [nodes, { sandboxes, silentNodes }] = await Promise.all([nodesOf(client), sandboxesOf(client)]);
   const weight = ({ metrics }: SandboxView): number => metrics?.[MEASURES[sort]] ?? -1;
-  return { nodes, sandboxes: sandboxes.sort((a, b) => weight(b) - weight(a)) };
+  return { nodes, silentNodes, sandboxes: sandboxes.sort((a, b) => weight(b) - weight(a)) };
 }

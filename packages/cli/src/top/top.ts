@@ -34,9 +34,10 @@ const SANDBOX_COLUMNS: Record<string, (sandbox: SandboxView) => string> = {
   NODE: ({ nodeID }) => nodeID,
 };
 
-function linesOf({ nodes, sandboxes }: Look): string[] {
+function linesOf({ nodes, silentNodes, sandboxes }: Look): string[] {
   return [
     ...(nodes ? listingLines(nodes, NODE_COLUMNS) : ["Only an admin key sees the nodes."]),
+    ...silentNodes.map((id) => `${printable(id)} does not answer, so its sandboxes are not shown.`),
     "",
     ...(sandboxes.length > 0 ? listingLines(sandboxes, SANDBOX_COLUMNS) : ["No sandbox is running."]),
   ];

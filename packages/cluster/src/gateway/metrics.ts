@@ -45,7 +45,9 @@ export class GatewayMetrics {
   }
 
   answered(route: string, status: number, startedAt: number): void {
-    this.#answers.observe({ route, status }, (performance.now() - startedAt) / 1000);
+    // A guest's own server chooses its statuses, and each would be a series for good.
+    const label = route === "sandbox" ? `${Math.floor(status / 100)}xx` : status;
+    this.#answers.observe({ route, status: label }, (performance.now() - startedAt) / 1000);
   }
 
   readonly repeated = (reason: RepeatReason): void => this.#repeats.inc({ reason });

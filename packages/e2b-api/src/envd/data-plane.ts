@@ -1,6 +1,8 @@
 // Everything that is addressed to a sandbox: envd, and the guest's own ports.
+
 import type { IncomingMessage, ServerResponse } from "node:http";
 import type { Duplex } from "node:stream";
+import { REQUEST_ID_HEADER } from "../observe/request-log.ts";
 import { PortProxy } from "../proxy/port-proxy.ts";
 import { openTunnel, refuseUpgrade } from "../proxy/upgrades.ts";
 import { requireAccessToken, requireTrafficToken, SignedUrl } from "./access.ts";
@@ -54,7 +56,10 @@ export function createDataPlane(
   const explain = (request: IncomingMessage, error: unknown, sandboxId: string | undefined): SandboxHttpError => {
     const known = toHttpError(error, sandboxId);
     if (known) return isFromAgentEnv(request) ? inAgentEnvTerms(known) : known;
-    logger.error({ err: error, sandboxId }, "a request to a sandbox failed");
+    logger.error(
+      { err: error, requestId: request.headers[REQUEST_ID_HEADER], sandboxId },
+      "a request to a sandbox failed",
+    );
     return new SandboxHttpError(500, "The server failed. Its log says why.");
   };
 

@@ -1,6 +1,8 @@
 // Serves the Connect services over node:http.
+
 import type { DescMethod, DescService } from "@bufbuild/protobuf";
 import { Code, ConnectError } from "@connectrpc/connect";
+import { REQUEST_ID_HEADER } from "../observe/request-log.ts";
 import type { Call, Caller, Service } from "./call.ts";
 import { Codec, endOfStream, envelopeOf, jsonOf, statusOf, timeoutOf } from "./connect.ts";
 import { SandboxHttpError, toConnectError } from "./errors.ts";
@@ -78,7 +80,7 @@ export class Rpc {
       response.end(endOfStream());
     } catch (error) {
       if (exchange.signal.aborted) return;
-      const refusal = this.#explain(over.signal.aborted ? over.signal.reason : error, handler.method, caller);
+      const refusal = this.#explain(over.signal.aborted ? over.signal.reason : error, handler.method, caller, exchange);
       if (kind === "unary") sendJson(response, statusOf(refusal), jsonOf(refusal));
       else response.end(endOfStream(refusal));
     } finally {
@@ -93,9 +95,10 @@ export class Rpc {
     }
   }
 
-  #explain(error: unknown, method: DescMethod, { sandboxId }: Caller): ConnectError {
+  #explain(error: unknown, method: DescMethod, { sandboxId }: Caller, { request }: Exchange): ConnectError {
+    const requestId = request.headers[REQUEST_ID_HEADER];
     const known = toConnectError(error);
-    if (!known) this.#logger.error({ err: error, method: method.name, sandboxId }, "envd failed");
+    if (!known) this.#logger.error({ err: error, method: method.name, requestId, sandboxId }, "envd failed");
     return known ?? new ConnectError("The server failed. Its log says why.", Code.Internal);
   }
 }

@@ -251,7 +251,10 @@ export class Member {
       // It may have been acknowledged as safe from power loss, and nobody else has it.
       if (pauses[0] && pauses[0].durability !== "published" && !inUse(pauses[0])) {
         const name = keepAsSnapshot(host.store, publisher, sandbox, pauses[0]);
-        host.logger.warn(`Sandbox ${id} was given up for lost. Its last pause is kept as the snapshot ${name}.`);
+        host.logger.warn(
+          { sandboxId: id },
+          `Sandbox ${id} was given up for lost. Its last pause is kept as the snapshot ${name}.`,
+        );
       }
       for (const pause of pauses) inUse(pause) ? snapshots.forget(pause.id) : snapshots.remove(pause);
     });

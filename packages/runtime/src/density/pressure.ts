@@ -103,7 +103,7 @@ export class Pressure {
       await this.#remedies.shelve(id);
       this.#spared.delete(id);
     } catch (error) {
-      logger.warn(`Could not pause sandbox ${id} to free its memory: ${messageOf(error)}`);
+      logger.warn({ sandboxId: id }, `Could not pause sandbox ${id} to free its memory: ${messageOf(error)}`);
       setTimeout(() => this.#spared.delete(id), FAILURE_DELAY_MS).unref();
     }
   }

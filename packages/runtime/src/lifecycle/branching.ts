@@ -4,7 +4,7 @@ import { blobsOf, type Content } from "../content.ts";
 import { RuntimeError } from "../errors.ts";
 import { newId } from "../ids.ts";
 import { describeSandbox, describeSnapshot, type SandboxInfo, type SnapshotInfo } from "../info.ts";
-import type { StageTimer } from "../metrics/operations.ts";
+import { idOf, type StageTimer } from "../metrics/operations.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
 import { checkedName } from "../store/names.ts";
 import { childSettings, withResolvedNames } from "./identity.ts";
@@ -40,7 +40,7 @@ export async function takeSnapshot(parts: Parts, id: string, options: SnapshotOp
       if (name !== undefined) snapshots.bind(name, snapshot.id);
       info = describeSnapshot(host.store, publisher, snapshot);
     };
-    await host.operations.time("snapshot", (timed) =>
+    await host.operations.time("snapshot", id, (timed) =>
       transitions.capture(record, { memory: options.memory ?? true, wholeDisk: true, timed }, commit),
     );
     publisher.enqueue(head.id);
@@ -102,5 +102,5 @@ function startChildren(
     if (!info) throw sandboxNotFound(record.id);
     return info;
   };
-  return Promise.allSettled(Array.from({ length: count }, () => host.operations.time("fork_child", startChild)));
+  return Promise.allSettled(Array.from({ length: count }, () => host.operations.time("fork_child", idOf, startChild)));
 }

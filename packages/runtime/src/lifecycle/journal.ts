@@ -5,6 +5,7 @@ import type { GuestMetrics } from "../guest/index.ts";
 import { isOutput, type LogEntry, MESSAGE_CHARACTERS_MAX, type SandboxLogs } from "../store/logs.ts";
 
 const CONSOLE_LINES_PER_SECOND = 100;
+const DROPPING = `[more than ${CONSOLE_LINES_PER_SECOND} lines in a second: the rest are dropped]`;
 const SAMPLES_MAX = 720;
 /** Of all sandboxes together. Those used longest ago go first. */
 const ALL_SAMPLES_MAX = 500_000;
@@ -37,19 +38,21 @@ export class Journal {
     if (!isOutput({ fields })) this.#logger[level]({ sandboxId: id, ...fields }, message);
   }
 
-  /** Gives a listener for a guest's console, which logs its lines. Past a limit for each second, they are dropped. */
+  /** Gives a listener for a guest's console, which logs its lines. Past a limit for each second, it logs that it drops them. */
   consoleOf(id: string): (text: string) => void {
+    const output = { fields: { source: "console" } };
     let unfinished = "";
     let second = { at: 0, lines: 0 };
     return (text) => {
       if (Date.now() - second.at >= 1000) second = { at: Date.now(), lines: 0 };
-      if (second.lines >= CONSOLE_LINES_PER_SECOND) return;
-      const lines = (unfinished + text).split("\n");
-      unfinished = (lines.pop() ?? "").slice(0, MESSAGE_CHARACTERS_MAX);
-      for (const line of lines.slice(0, CONSOLE_LINES_PER_SECOND - second.lines)) {
-        second.lines++;
+      const all = unfinished + text;
+      const end = all.lastIndexOf("\n");
+      unfinished = all.slice(end + 1, end + 1 + MESSAGE_CHARACTERS_MAX);
+      if (end < 0) return;
+      for (const line of all.slice(0, end).split("\n", CONSOLE_LINES_PER_SECOND + 1 - second.lines)) {
         const plain = stripVTControlCharacters(line.slice(0, MESSAGE_CHARACTERS_MAX)).replace(/\p{Cc}/gu, "");
-        if (plain.trim() !== "") this.log(id, plain, { fields: { source: "console" } });
+        if (++second.lines > CONSOLE_LINES_PER_SECOND) this.log(id, DROPPING, output);
+        else if (plain.trim() !== "") this.log(id, plain, output);
       }
     };
   }

@@ -1,12 +1,15 @@
 import { newId } from "../ids.ts";
 import { DEFAULT_TEAM } from "../snapshots/details.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
+import { MESSAGE_CHARACTERS_MAX } from "../store/logs.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
 import type { SnapshotRecord } from "../store/snapshots.ts";
 import type { Store } from "../store/store.ts";
 
 /** How long calls on a lost sandbox are told why. */
 export const LOSS_MEMORY_MS = 24 * 3600_000;
+/** As much as an entry of the log holds, up to a space if there is one. */
+const ENTRY = new RegExp(`\\S(.{0,${MESSAGE_CHARACTERS_MAX - 1}}(?=\\s|$)|.{0,${MESSAGE_CHARACTERS_MAX - 1}})`, "gs");
 
 /** Gives the snapshot's name. */
 export function keepAsSnapshot(
@@ -39,7 +42,9 @@ export function recordLoss(store: Store, publisher: Publisher, sandbox: SandboxR
     sandboxes.update({ ...sandbox, endsAt: Date.now(), standing: { state: "lost", reason } });
     return reason;
   });
-  store.logs.append(sandbox.id, { at: Date.now(), level: "error", message: `Sandbox lost. ${reason}`, fields: {} });
+  // A guest's panic is longer than an entry, and the way back comes after it.
+  const pieces = `Sandbox lost. ${reason}`.match(ENTRY) ?? [];
+  for (const message of pieces) store.logs.append(sandbox.id, { at: Date.now(), level: "error", message, fields: {} });
   void ownership.announce(sandbox.id);
   return reason;
 }

@@ -1,6 +1,7 @@
 import { RuntimeError } from "../errors.ts";
 import type { Guest } from "../guest/index.ts";
 import { describeSandbox, type SandboxInfo, type SnapshotInfo } from "../info.ts";
+import { idOf } from "../metrics/operations.ts";
 import type { Settings } from "../model.ts";
 import type { NetworkPolicy } from "../network/policy.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
@@ -80,13 +81,17 @@ export class Sandboxes {
 
   async create(request: CreateRequest): Promise<SandboxInfo> {
     return this.#described(
-      await this.#parts.host.operations.time("create", (timed) => createFromSnapshot(this.#parts, request, timed)),
+      await this.#parts.host.operations.time("create", idOf, (timed) =>
+        createFromSnapshot(this.#parts, request, timed),
+      ),
     );
   }
 
   async createCold(request: ColdRequest): Promise<SandboxInfo> {
     return this.#described(
-      await this.#parts.host.operations.time("create_cold", (timed) => createFromImage(this.#parts, request, timed)),
+      await this.#parts.host.operations.time("create_cold", idOf, (timed) =>
+        createFromImage(this.#parts, request, timed),
+      ),
     );
   }
 
@@ -236,7 +241,7 @@ export class Sandboxes {
 
   /** Captures the sandbox once, and gives the outcome of each child's start. The parent runs on. */
   fork(id: string, options: ForkOptions): Promise<PromiseSettledResult<SandboxInfo>[]> {
-    return this.#parts.host.operations.time("fork", (timed) => forkSandbox(this.#parts, id, options, timed));
+    return this.#parts.host.operations.time("fork", id, (timed) => forkSandbox(this.#parts, id, options, timed));
   }
 
   #resume(record: SandboxRecord, { timeoutMs, memory = true, onTimeout }: ResumeOptions): Promise<boolean> {

@@ -126,7 +126,7 @@ export class Transitions {
 
   /** A sandbox that is `shelved` keeps its deadline and its share, and its next use resumes it. */
   pause(sandbox: SandboxRecord, { memory = true, shelved = false }): Promise<void> {
-    return this.#host.operations.time("pause", (timed) => this.#pause(sandbox, memory, shelved, timed));
+    return this.#host.operations.time("pause", sandbox.id, (timed) => this.#pause(sandbox, memory, shelved, timed));
   }
 
   async #pause(sandbox: SandboxRecord, memory: boolean, shelved: boolean, timed: StageTimer): Promise<void> {
@@ -221,7 +221,7 @@ export class Transitions {
 
   /** Gives false, and forgets the sandbox, if another server has resumed it. */
   resume(sandbox: SandboxRecord, timeoutMs: number, memory: boolean): Promise<boolean> {
-    return this.#host.operations.time("resume", (timed) => this.#resume(sandbox, timeoutMs, memory, timed));
+    return this.#host.operations.time("resume", sandbox.id, (timed) => this.#resume(sandbox, timeoutMs, memory, timed));
   }
 
   #resume(sandbox: SandboxRecord, timeoutMs: number, memory: boolean, timed: StageTimer): Promise<boolean> {

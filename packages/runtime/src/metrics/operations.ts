@@ -1,13 +1,14 @@
 import { codeOf } from "@varve/native/portable";
 import type { Logger } from "pino";
 import { Histogram, type Registry } from "prom-client";
+import { GuestError } from "../guest/index.ts";
 
 const SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60];
 const OPERATIONS = ["create", "create_cold", "pause", "resume", "snapshot", "fork", "fork_child"] as const;
 const OUTCOMES = ["ok", "refused", "full", "failed"] as const;
 /** The caller's own doing, and no fault of the node. */
 const REFUSALS =
-  /^(BAD_REQUEST|CONFLICT|FORBIDDEN|QUOTA_EXCEEDED|SHUTTING_DOWN|ABORT_ERR|IMAGE_.*|SANDBOX_.*|(SNAPSHOT_)?NOT_FOUND)$/;
+  /^(BAD_REQUEST|CONFLICT|FORBIDDEN|QUOTA_EXCEEDED|SHUTTING_DOWN|ABORT_ERR|IMAGE_(?!LOCAL).*|SANDBOX_.*|(SNAPSHOT_)?NOT_FOUND|SNAPSHOT_INCOMPATIBLE)$/;
 
 type Operation = (typeof OPERATIONS)[number];
 
@@ -29,6 +30,8 @@ type Stage =
   | "memory"
   | "children";
 
+export const idOf = ({ id }: { readonly id: string }): string => id;
+
 /** Times one stage of an operation. Stages may overlap. */
 export type StageTimer = <T>(stage: Stage, work: () => Promise<T>) => Promise<T>;
 
@@ -41,7 +44,9 @@ function outcomeOf(error: unknown): (typeof OUTCOMES)[number] {
   if (code === "NODE_FULL") return "full";
   // A signal's reason is the caller's own, such as that its client has left.
   const isCallers = error instanceof Error && "statusCode" in error && Number(error.statusCode) < 500;
-  return isCallers || REFUSALS.test(code) ? "refused" : "failed";
+  // An errno comes from the image or from the sandbox's own state.
+  const isGuests = error instanceof GuestError && !code.startsWith("GUEST_");
+  return isCallers || isGuests || REFUSALS.test(code) ? "refused" : "failed";
 }
 
 /** How long sandboxes' operations take, whole and by stage. */
@@ -69,7 +74,13 @@ export class OperationMetrics {
     for (const operation of OPERATIONS) for (const outcome of OUTCOMES) this.#operations.zero({ operation, outcome });
   }
 
-  async time<T>(operation: Operation, work: (timed: StageTimer) => Promise<T>): Promise<T> {
+  /** `subject` is the sandbox's ID, or for one that is being made, how to read that from the result. */
+  async time<T>(
+    operation: Operation,
+    subject: string | ((result: T) => string),
+    work: (timed: StageTimer) => Promise<T>,
+  ): Promise<T> {
+    let sandboxId = typeof subject === "string" ? subject : undefined;
     const stagesMs: Partial<Record<Stage, number>> = {};
     const timed: StageTimer = async (stage, run) => {
       const end = this.#stages.startTimer({ operation, stage });
@@ -82,13 +93,15 @@ export class OperationMetrics {
     const end = this.#operations.startTimer({ operation });
     let outcome: (typeof OUTCOMES)[number] = "ok";
     try {
-      return await work(timed);
+      const result = await work(timed);
+      if (typeof subject !== "string") sandboxId = subject(result);
+      return result;
     } catch (error) {
       outcome = outcomeOf(error);
       throw error;
     } finally {
       const ms = Math.round(1e4 * end({ outcome })) / 10;
-      this.#logger.debug({ operation, outcome, ms, stagesMs }, "An operation ended");
+      this.#logger.debug({ sandboxId, operation, outcome, ms, stagesMs }, "An operation ended");
     }
   }
 }

@@ -99,7 +99,10 @@ export class VolumeMounts {
     for (const [{ bay, name, mounts, volume }, fate] of outdated) {
       if (content.memory) await machine.withRack((rack) => rack.detach(bay));
       if (fate === "lost")
-        this.#host.logger.warn(`Sandbox ${sandbox.id} resumes without the volume ${name}, which was released.`);
+        this.#host.logger.warn(
+          { sandboxId: sandbox.id },
+          `Sandbox ${sandbox.id} resumes without the volume ${name}, which was released.`,
+        );
       else
         for (const mount of mounts.toSorted(byDepth)) await this.#mountVolume(sandbox, machine, volume.id, mount, true);
     }

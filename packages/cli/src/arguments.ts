@@ -20,6 +20,14 @@ export function parseLargeSize(text: string): number {
   throw new InvalidArgumentError(`That would be bytes. Give a unit, as in ${text.trim()}MiB or ${text.trim()}GiB.`);
 }
 
+export function sizeBetween(least: string, most: string): (text: string) => number {
+  return (text) => {
+    const bytes = parseLargeSize(text);
+    if (bytes >= parseSize(least) && bytes <= parseSize(most)) return bytes;
+    throw new InvalidArgumentError(`Give a size from ${least} to ${most}.`);
+  };
+}
+
 export function integerBetween(min: number, max: number): (text: string) => number {
   return (text) => {
     const value = /^\d+$/.test(text.trim()) ? Number(text) : NaN;
@@ -47,6 +55,9 @@ export function parseDuration(text: string): number {
 /** A duration after which something is deleted. Whoever types `30` is thinking of days. */
 export function parseAge(text: string): number {
   const seconds = parseDuration(text);
+  if (/M(?![a-zA-Z])/.test(text)) {
+    throw new InvalidArgumentError("M would be minutes. For months give days, as in 180d, and for minutes min.");
+  }
   if (seconds === 0 || !isBareNumber(text)) return seconds;
   throw new InvalidArgumentError(`That would be seconds. Give a unit, as in ${text.trim()}d or ${text.trim()}h.`);
 }
@@ -155,3 +166,5 @@ export function dataDirectoryOption(): Option {
     .env("VARVE_DATA_DIR")
     .default(DEFAULT_DATA_DIRECTORY);
 }
+
+export const DEFAULT_CACHE_BYTES = 20 * 2 ** 30;

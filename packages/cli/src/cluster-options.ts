@@ -34,10 +34,10 @@ export function withClusterOptions(command: Command): Command {
     .option("--etcd-cert <file>", "a PEM client certificate for etcd")
     .option("--etcd-key <file>", "its PEM key")
     .option("--etcd-user <name>", "a user of etcd")
-    .option("--etcd-password-file <file>", "holds that user's password, unless VARVE_ETCD_PASSWORD does")
+    .option("--etcd-password-file <file>", "holds that user's password (default: VARVE_ETCD_PASSWORD)")
     .option(
       "--cluster-token-file <file>",
-      "holds the secret that the cluster's parts share, unless VARVE_CLUSTER_TOKEN does",
+      "holds the secret that the cluster's parts share (default: VARVE_CLUSTER_TOKEN)",
     )
     .option("--cluster-ca <file>", "the PEM authority of the nodes' and schedulers' certificates");
 }

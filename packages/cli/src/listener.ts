@@ -1,6 +1,6 @@
 // Where a server or a gateway listens, and how clients are told of it.
-import { isIPv6 } from "node:net";
-import type { Command } from "commander";
+import { isIP, isIPv6 } from "node:net";
+import { type Command, InvalidArgumentError } from "commander";
 import { integerBetween } from "./arguments.ts";
 import { CliError } from "./errors.ts";
 
@@ -12,16 +12,32 @@ export interface ListenFlags {
   readonly tlsKey?: string;
 }
 
+const HOST_NAME = /^[\w-]+(\.[\w-]+)*\.?$/;
+
+export function parseHost(text: string): string {
+  if (isIP(text) || HOST_NAME.test(text)) return text;
+  throw new InvalidArgumentError("Give an address alone, with no port or brackets, such as 0.0.0.0 or ::.");
+}
+
+function parseDomain(text: string): string {
+  if (HOST_NAME.test(text.replace(/:\d{1,5}$/, ""))) return text;
+  throw new InvalidArgumentError("Give a name with no scheme or *, such as sandboxes.example.com or lab.test:8000.");
+}
+
 export function withListenOptions(command: Command): Command {
   return command
     .option("--port <port>", "the port of the API, or 0 for any free one", integerBetween(0, 65_535), 8000)
-    .option("--host <address>", "the address to listen on", "127.0.0.1")
-    .option("--domain <domain>", "sandboxes' ports are at PORT-ID.DOMAIN (default: localhost and the port)")
+    .option("--host <address>", "the address to listen on", parseHost, "127.0.0.1")
+    .option(
+      "--domain <domain>",
+      "sandboxes' ports are at PORT-ID.DOMAIN (default: localhost and the port)",
+      parseDomain,
+    )
     .option("--tls-cert <file>", "speak TLS, with this PEM certificate and chain, for *.DOMAIN")
     .option("--tls-key <file>", "its PEM key");
 }
 
-export function tlsFilesOf(flags: ListenFlags): { certificate: string; key: string } | undefined {
+export function tlsFilesOf(flags: Partial<ListenFlags>): { certificate: string; key: string } | undefined {
   const { tlsCert: certificate, tlsKey: key } = flags;
   if (certificate && key) return { certificate, key };
   if (certificate === undefined && key === undefined) return undefined;

@@ -1,4 +1,6 @@
 #!/usr/bin/env node
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
 import { Command } from "commander";
 import { addAuthCommands } from "./commands/auth.ts";
 import { addBuildCommands } from "./commands/build.ts";
@@ -38,6 +40,11 @@ process.stdout.on("error", (error: NodeJS.ErrnoException) => {
 // Commands import their packages when they run, so that each pays only for what it uses.
 const program = new Command("varve")
   .description("Self-hosted microVM sandboxes for AI agents")
+  .version(
+    JSON.parse(readFileSync(join(import.meta.dirname, "../package.json"), "utf8")).version,
+    "--version",
+    "print the release",
+  )
   .enablePositionalOptions()
   .showHelpAfterError("Add --help to see what it takes.");
 addServerCommands(program.commandsGroup("Set-up:"));

@@ -1,5 +1,6 @@
 import { type Command, Option } from "commander";
 import { integerBetween } from "./arguments.ts";
+import { parseHost } from "./listener.ts";
 
 const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;
 
@@ -18,5 +19,5 @@ export function withObserveOptions(command: Command): Command {
       "serve /metrics, /health and /ready there, with no key (default: nowhere)",
       integerBetween(0, 65_535),
     )
-    .option("--metrics-host <address>", "the address of that port", "127.0.0.1");
+    .option("--metrics-host <address>", "the address of that port", parseHost, "127.0.0.1");
 }

@@ -4,6 +4,7 @@ import { type NetworkSettings, Runtime, type VmmChoice } from "@varve/runtime";
 import { messageOf } from "@varve/runtime/internal";
 import { generateKey, keyFileOf, keyFromEnvironment, keyFromFile, storedKey } from "./api-key.ts";
 import { type ExpiryFlags, expiryOf } from "./commands/storage.ts";
+import { networkOf } from "./config/checks.ts";
 import { checkNotAMember, type NodeFlags, planNode } from "./join.ts";
 import { type ListenFlags, printVariables, shellQuoted, tlsFilesOf } from "./listener.ts";
 import type { ObserveFlags } from "./observe-options.ts";
@@ -65,13 +66,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
     memoryLimitBytes: flags.memoryLimit,
     overcommit: flags.overcommit,
     admissionWaitMs: flags.admissionWait && 1000 * flags.admissionWait,
-    network: {
-      mode: flags.network,
-      range: flags.networkRange,
-      allow: flags.networkAllow,
-      deny: flags.networkDeny,
-      dns: flags.networkDns,
-    },
+    network: networkOf(flags),
     extension: flags.extensionUrl === undefined ? undefined : httpExtension(flags.extensionUrl),
     bootArgumentPrefixes: flags.allowBootArg,
     workspaces: flags.workspace,

@@ -7,6 +7,7 @@ import { output, run, VARVE } from "../../../test/support/run.ts";
 import { addGatewayCommand } from "../src/commands/gateway.ts";
 import { addSchedulerCommand } from "../src/commands/scheduler.ts";
 import { addServerCommands } from "../src/commands/server.ts";
+import { checkSettings } from "../src/config/checks.ts";
 import { nearest } from "../src/config/nearest.ts";
 import { misspeltVariables, resolveSettings } from "../src/config/resolve.ts";
 import { keysOf, schemaOf } from "../src/config/schema.ts";
@@ -108,6 +109,22 @@ test.each([
   ["expire-above = 500", "That would be bytes. Give a unit, as in 500MiB or 500GiB."],
   ["memory-limit = 8192", "That would be bytes."],
   ["expire-after = 30", "That would be seconds. Give a unit, as in 30d or 30h."],
+  ['expire-after = "6M"', "M would be minutes."],
+  ["expire-after = 0", "That would delete every template."],
+  ['expire-above = "0 GiB"', "That would delete every template."],
+  ['cache-size = "1KiB"', "Give a size from 1MiB to 2TiB."],
+  ['host = "0.0.0.0:8000"', "with no port or brackets"],
+  ['domain = "https://a.test/"', "with no scheme or *"],
+  ['domain = "*.a.test"', "with no scheme or *"],
+  ['extension-url = "nope"', "Give a URL such as"],
+  ["repository = false", "It is no switch."],
+  ['api-kye = "k"', "The nearest is api-key. But api-key is a secret"],
+  [
+    '[serve]\nschedular = "s"',
+    "The nearest is scheduler. But scheduler is no setting of [serve]. Move it to [gateway].",
+  ],
+  ["[[serve]]\nport = 1", "serve is a section. Write it as [serve]"],
+  ['workspace = { a = "/b" }', "Give a list"],
   ['admission-wait = "30d"', "Give a duration from 0s to 1d."],
   ['vmm = "kvm"', ':1: vmm cannot be "kvm". Allowed choices are auto, firecracker, qemu.'],
   ['emulate = "maybe"', "Give true or false."],
@@ -130,6 +147,21 @@ test.each(['cluster-token = "hunter2"', "api_key = hunter2", 'advertise-url = "h
     await expect(settle(text)).rejects.toThrow(/^(?!.*hunter2).*varve\.toml:1: /s);
   },
 );
+
+test.each(["--data-dir", "--cache-dir", "--repository", "--allow-boot-arg"])("an empty %s is refused", async (flag) => {
+  await expect(settle("", {}, ["serve", flag, ""])).rejects.toThrow(`${flag} is empty.`);
+});
+
+test.each([
+  ['network-range = "banana"', "is not an IPv4 address or CIDR block"],
+  ['network-dns = ["a.test"]', "is not an address"],
+  ['workspace = "foo"', "A workspace is"],
+  ['repository = "s3:bucket"', "A repository is"],
+  ['kernel = "none"', "has no vmlinux"],
+  ['tls-cert = "a.pem"', "Give both"],
+])("the check before a restart refuses %s, as the start would", async (text, message) => {
+  await expect(settle(text).then(checkSettings)).rejects.toThrow(message);
+});
 
 test("a bad or misspelt variable is named", async () => {
   await expect(settle("", { VARVE_POOL_SIZE: "two" })).rejects.toThrow('VARVE_POOL_SIZE: pool-size cannot be "two".');
@@ -161,6 +193,7 @@ test("the command shows its settings, and names the nearest flag and variable", 
   );
   expect(shown).toMatchObject({ status: 0, stderr: expect.stringContaining("The nearest is VARVE_PORT.") });
   expect((await run(VARVE, ["serve", "--show-config", "--cahce-size", "1"])).stderr).toContain("mean --cache-size?");
+  expect((await run(VARVE, ["serve", "--show-config", "--tls-key", "a.pem"])).stderr).toContain("Give both");
 });
 
 test("docs/configuration.md is current", async () => {

@@ -3,7 +3,7 @@ import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
 import { afterAll, expect, test, vi } from "vitest";
 import { run, VARVE } from "../../../test/support/run.ts";
-import { checkDisk, checkGuestFiles, checkPrograms } from "../src/doctor/files.ts";
+import { checkDisk, checkGuestFiles, checkPrograms, checkRclone } from "../src/doctor/files.ts";
 import type { Finding } from "../src/doctor/finding.ts";
 import { Host } from "../src/doctor/host.ts";
 import { checkCgroups, checkFuse, checkKernel, checkKvm, checkNftables, checkUblk } from "../src/doctor/kernel.ts";
@@ -94,9 +94,29 @@ test("disk space is judged against the cache's size", () => {
   expect([1, 2].map((gib) => checkGuestFiles(withFree(gib), "/cache", false).status)).toEqual(["fail", "warn"]);
 });
 
+test("a file cannot be the data directory, or lie above it", () => {
+  for (const path of [import.meta.filename, join(import.meta.filename, "data")]) {
+    expect(checkDisk(new Host(), path)).toMatchObject({ status: "fail", mend: "Set data-dir to a directory." });
+  }
+});
+
+test.each([
+  ["rclone v1.73.3-DEV", "ok"],
+  ["rclone v2.0.0", "ok"],
+  ["rclone v1.60.1-DEV", "fail"],
+  ["something else", "fail"],
+])("an rclone that says %s gives %s", (says, status) => {
+  const path = join(mkdtempSync(join(scratch.path, "bin-")), "rclone");
+  writeFileSync(path, `#!/bin/sh\necho ${says}\n`, { mode: 0o755 });
+  expect(checkRclone(() => path).status).toBe(status);
+});
+
 test("the command checks this host by the server's settings, and makes nothing", async () => {
   const directory = mkdtempSync(join(scratch.path, "run-"));
-  writeFileSync(join(directory, "varve.toml"), '[serve]\ndata-dir = "data"\nemulate = true\nvmm = "firecracker"');
+  writeFileSync(
+    join(directory, "varve.toml"),
+    '[serve]\ndata-dir = "data"\nemulate = true\nvmm = "firecracker"\nnetwork-range = "8.8.0.0/16"',
+  );
   const args = ["doctor", "--json", "--config", join(directory, "varve.toml"), "--cache-dir", join(directory, "cache")];
   const { status, stdout } = await run(VARVE, args);
   expect(status).toBe(1);
@@ -104,6 +124,7 @@ test("the command checks this host by the server's settings, and makes nothing",
     fit: false,
     checks: {
       kvm: { status: "fail", detail: expect.stringContaining("VARVE_EMULATE is 1") },
+      settings: { status: "fail", detail: expect.stringContaining("private range") },
       addons: { status: "ok" },
       images: { mend: expect.stringContaining("varve setup") },
       disk: { detail: expect.stringContaining(join(directory, "data")) },

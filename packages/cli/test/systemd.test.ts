@@ -50,3 +50,18 @@ test.each(["install", "uninstall"])("%s leaves a unit that the operator wrote al
   expect(outcome).toMatchObject({ status: 1, stderr: expect.stringContaining("Move it away") });
   expect(filesIn(root.path)).toEqual([`${UNITS}/varve.service`]);
 });
+
+test.each(["export VARVE_API_KEY=hunter2", "VARVE_API_KEY=hunter2 # mine", "\uFEFFVARVE_API_KEY=hunter2"])(
+  "install refuses the variable %j, and leaves nothing in the next try's way",
+  async (line) => {
+    using root = scratch();
+    mkdirSync(join(root.path, "etc/varve"), { recursive: true });
+    writeFileSync(join(root.path, "etc/varve/varve.env"), `${line}\n`);
+    const { status, stderr } = await run(VARVE, ["install", "--root", root.path, "--data-dir", "/small"]);
+    expect([status, stderr]).toEqual([
+      1,
+      expect.stringMatching(/^(?!.*hunter2).*varve\.env:1: systemd would misread/s),
+    ]);
+    expect(filesIn(root.path)).toEqual(["etc/varve/varve.env"]);
+  },
+);

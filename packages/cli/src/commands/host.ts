@@ -6,7 +6,7 @@ import type { HostFlags } from "../doctor/doctor.ts";
 import { CliError } from "../errors.ts";
 import type { InstallFlags } from "../systemd/install.ts";
 
-const CHECKED_SETTINGS = ["data-dir", "vmm", "network", "cache-size", "kernel", "workspace"];
+const CHECKED_SETTINGS = /^(data-dir|vmm|network.*|cache-size|kernel|workspace|repository|tls-.*)$/;
 const ROOT_HELP = "only change the files below this directory, as for an image of a host";
 
 async function setUp({ compileOnly }: { compileOnly?: boolean }): Promise<void> {
@@ -32,7 +32,7 @@ export function addHostCommands(program: Command, serve: Command): void {
     .description("check what the server needs of this host, and change nothing")
     .option("--json", "print JSON")
     .action(async (flags: HostFlags) => (await import("../doctor/doctor.ts")).doctor(flags));
-  for (const option of serve.options) if (CHECKED_SETTINGS.includes(keyOf(option))) doctor.addOption(option);
+  for (const option of serve.options) if (CHECKED_SETTINGS.test(keyOf(option))) doctor.addOption(option);
 
   program
     .command("install")

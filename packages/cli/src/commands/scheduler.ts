@@ -3,7 +3,7 @@ import type { Command } from "commander";
 import { integerBetween, textOfFile } from "../arguments.ts";
 import { type DiscoveryFlags, schedulerOptionsOf, withDiscoveryOptions } from "../cluster-options.ts";
 import { CliError } from "../errors.ts";
-import { originOf } from "../listener.ts";
+import { originOf, parseHost } from "../listener.ts";
 import { type ObserveFlags, withObserveOptions } from "../observe-options.ts";
 
 interface Flags extends DiscoveryFlags, ObserveFlags {
@@ -42,7 +42,7 @@ export function addSchedulerCommand(program: Command): void {
     .command("scheduler")
     .description("run a cluster's scheduler apart from its gateways")
     .option("--port <port>", "the port of its gRPC service, or 0 for any free one", integerBetween(0, 65_535), 9090)
-    .option("--host <address>", "the address to listen on", "127.0.0.1")
+    .option("--host <address>", "the address to listen on", parseHost, "127.0.0.1")
     .option("--tls-cert <file>", "speak TLS, with this PEM certificate and chain")
     .option("--tls-key <file>", "its PEM key");
   withObserveOptions(withDiscoveryOptions(command)).action(runScheduler);

@@ -1,5 +1,13 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { collectEach, dataDirectoryOption, durationBetween, integerBetween, parseLargeSize } from "../arguments.ts";
+import {
+  collectEach,
+  DEFAULT_CACHE_BYTES,
+  dataDirectoryOption,
+  durationBetween,
+  integerBetween,
+  parseLargeSize,
+  sizeBetween,
+} from "../arguments.ts";
 import { withLibraryOptions } from "../config/libraries.ts";
 import { withNodeOptions } from "../join.ts";
 import { withListenOptions } from "../listener.ts";
@@ -14,6 +22,11 @@ function parseFactor(text: string): number {
   throw new InvalidArgumentError("Give a number above 0 and below 10000, such as 4 or 1.5.");
 }
 
+function parseServiceUrl(text: string): string {
+  if (/^https?:$/.test(URL.parse(text)?.protocol ?? "")) return text;
+  throw new InvalidArgumentError("Give a URL such as http://127.0.0.1:9000.");
+}
+
 const vmmOption = (): Option =>
   new Option("--vmm <vmm>", "what runs the guests").choices(["auto", "firecracker", "qemu"]).default("auto");
 
@@ -21,10 +34,14 @@ export function addServerCommands(program: Command): void {
   const serve = withListenOptions(
     program.command("serve").description("run the server").addOption(dataDirectoryOption()),
   )
-    .option("--api-key-file <file>", "holds the admin key, unless VARVE_API_KEY does (default: a generated key)")
-    .option("--extension-url <url>", "a service to call at each start and stop of a sandbox")
+    .option("--api-key-file <file>", "holds the admin key (default: VARVE_API_KEY, or a generated key)")
+    .option("--extension-url <url>", "a service to call at each start and stop of a sandbox", parseServiceUrl)
     .option("--repository <location>", "a directory or s3://BUCKET[/PREFIX], remembered for later starts")
-    .option("--cache-size <size>", "the limit of the cache for remote layers (default: 20GiB)", parseLargeSize)
+    .addOption(
+      new Option("--cache-size <size>", "the limit of the cache for remote layers")
+        .argParser(sizeBetween("1MiB", "2TiB"))
+        .default(DEFAULT_CACHE_BYTES, "20GiB"),
+    )
     .option(
       "--pool-size <count>",
       "the least number of loaded VMs for each template in use, or 0 (default: 2)",
@@ -55,7 +72,7 @@ export function addServerCommands(program: Command): void {
     .option("--network-allow <cidr[:port]>", "a private range that guests may reach (repeatable)", collectEach)
     .option("--network-deny <cidr>", "a further range that no guest reaches (repeatable)", collectEach)
     .option("--network-dns <address[:port]>", "a resolver for guests (repeatable; default: the host's)", collectEach);
-  withNodeOptions(withExpiryOptions(withObserveOptions(withLibraryOptions(serve)))).action(
+  withNodeOptions(withExpiryOptions(withObserveOptions(withLibraryOptions(serve)), { standing: true })).action(
     async (flags: ServeFlags) => {
       // Before anything that needs an addon is imported, and before a first sandbox misses a program.
       (await import("@varve/runtime/host")).checkCompiled();

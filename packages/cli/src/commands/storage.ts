@@ -1,5 +1,5 @@
 import type { Collection, ExpiryPolicy, Usage } from "@varve/runtime";
-import type { Command } from "commander";
+import { type Command, InvalidArgumentError } from "commander";
 import { parseAge, parseLargeSize } from "../arguments.ts";
 import { Client } from "../client.ts";
 import { type OutputFlags, wantsJson, withOutputOptions } from "../listing.ts";
@@ -10,17 +10,23 @@ export interface ExpiryFlags {
   readonly expireAbove?: number;
 }
 
-export function withExpiryOptions(command: Command): Command {
+/** With `standing`, they apply at every collection. Whoever types 0 there means "off", and would lose every template. */
+export function withExpiryOptions(command: Command, { standing = false } = {}): Command {
+  const limit = (parse: (text: string) => number) => (text: string) => {
+    const value = parse(text);
+    if (value > 0 || !standing) return value;
+    throw new InvalidArgumentError("That would delete every template. To keep them all, leave the setting out.");
+  };
   return command
     .option(
       "--expire-after <duration>",
       "delete templates and converted images unused for this long, such as 30d",
-      parseAge,
+      limit(parseAge),
     )
     .option(
       "--expire-above <size>",
       "delete the least recently used of them while the repository is larger than this",
-      parseLargeSize,
+      limit(parseLargeSize),
     );
 }
 

@@ -1,5 +1,5 @@
 // Gives commands their variables and their file. What that takes is loaded only when one of them runs.
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
 import { CliError } from "../errors.ts";
 import { printable } from "../listing.ts";
 import { printTable } from "../output.ts";
@@ -32,6 +32,7 @@ async function apply(command: Command, service: string, schema: Schema, required
   }
   exportToLibraries(settings);
   if (!command.getOptionValue("showConfig")) return;
+  (await import("./checks.ts")).checkSettings(command.opts());
   show(settings);
   process.exit(0);
 }
@@ -54,6 +55,9 @@ export function configure(program: Command): void {
       command
         .option("--show-config", "only check the settings, and print each with where it comes from")
         .addHelpText("after", "\nEach is also a variable and a key: --log-level, VARVE_LOG_LEVEL, log-level.");
+    } else {
+      // For systemd's unit, which asks whether `stop` can read the file.
+      command.addOption(new Option("--show-config").hideHelp());
     }
     command.hook("preAction", () => apply(command, service, schema, required));
   }

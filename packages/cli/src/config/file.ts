@@ -73,8 +73,13 @@ function whyNoKey(schema: Schema, section: string, key: string): string {
   }
   const owners = [...schema].filter(([, settings]) => settings.has(key)).map(([service]) => `[${service}]`);
   if (owners.length > 0) return `${key} is no setting of [${section}]. Move it to ${owners.join(" or ")}.`;
-  const { name } = nearest(key, schema.get(section)?.keys() ?? keysOf(schema));
-  return `there is no setting ${JSON.stringify(key)}. The nearest is ${name}.`;
+  if (schema.has(key)) return `${key} is a section. Write it as [${key}], on a line of its own.`;
+  const own = nearest(key, schema.get(section)?.keys() ?? keysOf(schema));
+  const any = nearest(key, [...keysOf(schema), ...SECRETS]);
+  const name = any.isClose && (!own.isClose || SECRETS.includes(any.name)) ? any.name : own.name;
+  const hint = `there is no setting ${JSON.stringify(key)}. The nearest is ${name}.`;
+  const isElsewhere = !(schema.get(section) ?? keysOf(schema)).has(name);
+  return isElsewhere ? `${hint} But ${whyNoKey(schema, section, name)}` : hint;
 }
 
 export async function readSettingsFile(path: string, schema: Schema): Promise<FileSettings> {
@@ -95,7 +100,12 @@ export async function readSettingsFile(path: string, schema: Schema): Promise<Fi
         const setting = section === TOP || section === service ? settings.get(key) : undefined;
         return setting ? [{ service, setting }] : [];
       });
-      if (section === TOP && isTable(value) && takers[0]?.setting.kind !== "pairs") {
+      const isHeading = /^\s*\[/.test(text.split("\n")[(line ?? 0) - 1] ?? "");
+      if (
+        section === TOP &&
+        isTable(value) &&
+        (takers.length === 0 || (isHeading && takers[0].setting.kind !== "pairs"))
+      ) {
         throw new CliError(`${given.origin}: ${whyNoSection(schema, name, value)}`);
       }
       if (takers.length === 0) throw new CliError(`${given.origin}: ${whyNoKey(schema, section, key)}`);

@@ -5,7 +5,8 @@ import { collectList } from "../arguments.ts";
 import type { Resolved } from "./resolve.ts";
 import { keyOf, variableOf } from "./schema.ts";
 
-const absolute = (path: string): string => resolve(path);
+/** An empty one stays so, to be refused. */
+const absolute = (path: string): string => path && resolve(path);
 
 const libraryOptions = (): Option[] => [
   new Option(

@@ -81,7 +81,7 @@ node-label = { zone = "a" }
 port = 8443
 \`\`\`
 
-\`varve serve --show-config\` checks names and forms, prints each value with where it comes from, and starts nothing. It gives
+\`varve serve --show-config\` checks names, forms and the directories that must exist, prints each value with where it comes from, and starts nothing. It gives
 sizes in bytes and durations in seconds.
 
 ## Values
@@ -105,9 +105,10 @@ ${table(
 )}
 
 - The file is UTF-8 of at most 1 MiB, with or without a byte order mark, with LF or CRLF. \`cache_size\` is \`cache-size\`.
-- An unknown flag or key is an error that names the nearest. An unknown variable that is near a real one is a warning.
-- A size limit under 1 MiB and \`expire-after\` need their unit, unless they are 0: \`500\` is refused, not taken for bytes.
-- An empty variable counts as not set.
+- An unknown key is an error that names the nearest, as is a misspelt flag. An unknown variable that is near a real one is a warning.
+- A size limit under 1 MiB and \`expire-after\` need their unit: \`500\` is refused, not taken for bytes. Neither \`expire-\` setting takes 0.
+- An empty variable counts as not set. An empty flag or key is an error.
+- In a checkout, \`bin/varve\` sets \`VARVE_CACHE_DIR\` to \`.varve\` and \`VARVE_CONFIG\` to an empty file, unless they are set.
 
 ## Secrets
 

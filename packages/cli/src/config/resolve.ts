@@ -1,6 +1,7 @@
 // A flag comes before a variable, a variable before the file, and the file before a default.
 import { existsSync } from "node:fs";
 import type { Command } from "commander";
+import { CliError } from "../errors.ts";
 import { readSettingsFile } from "./file.ts";
 import { nearest } from "./nearest.ts";
 import { DEFAULT_FILE, keysOf, type Schema, SECRETS, settingsOf, variableOf } from "./schema.ts";
@@ -34,7 +35,11 @@ export async function resolveSettings(
     const { key, variable } = setting;
     const attribute = setting.option.attributeName();
     const current: unknown = command.getOptionValue(attribute);
-    if (command.getOptionValueSource(attribute) === "cli") return { key, value: current, origin: "flag" };
+    if (command.getOptionValueSource(attribute) === "cli") {
+      // As from a shell's variable that is not set.
+      if ([current].flat().includes("")) throw new CliError(`--${key} is empty. Give a value, or leave it out.`);
+      return { key, value: current, origin: "flag" };
+    }
     const text = env[variable]?.trim();
     const filed = secretsInVariables.includes(key) ? undefined : inFile?.get(key);
     const given = text ? { value: text, origin: variable } : filed;

@@ -6,6 +6,7 @@ import type { Setting } from "./schema.ts";
 
 const SHOWN_LENGTH_MAX = 80;
 const PATH_PLACEHOLDER = /<(file|dir|location)>/;
+const HAS_SCHEME = /:\/\/|^s3:/i;
 
 export interface Given {
   /** Text, or whatever TOML has. */
@@ -50,9 +51,10 @@ function parse(setting: Setting, { value, directory }: Given): unknown {
   const { kind, option } = setting;
   const add = (earlier: unknown, text: string): unknown => (option.parseArg ? option.parseArg(text, earlier) : text);
   if (kind === "switch") return parseSwitch(textOf(value));
+  if (typeof value === "boolean") throw new InvalidArgumentError("It is no switch. Give a value, or leave it out.");
   if (kind !== "value") return itemsOf(value, setting).reduce(add, undefined);
   const text = textOf(value);
-  const isPath = directory !== undefined && PATH_PLACEHOLDER.test(option.flags) && !text.includes("://");
+  const isPath = directory !== undefined && PATH_PLACEHOLDER.test(option.flags) && !HAS_SCHEME.test(text);
   if (isPath && text.startsWith("~")) throw new InvalidArgumentError("Only a shell knows ~. Give the whole path.");
   return add(undefined, isPath ? resolve(directory, text) : option.argChoices ? text.toLowerCase() : text);
 }

@@ -1,4 +1,5 @@
 import { defaultCacheDirectory, isCacheFilled } from "@varve/runtime/host";
+import { checkSettings } from "../config/checks.ts";
 import { printJson } from "../output.ts";
 import type { ServeFlags } from "../serve.ts";
 import { checkAddons, checkDisk, checkFirecracker, checkGuestFiles, checkPrograms, checkRclone } from "./files.ts";
@@ -6,7 +7,7 @@ import { type Finding, fail, ok, warn } from "./finding.ts";
 import { Host } from "./host.ts";
 import { checkCgroups, checkFuse, checkKernel, checkKvm, checkNftables, checkUblk } from "./kernel.ts";
 
-export type HostFlags = Pick<ServeFlags, "dataDir" | "vmm" | "network" | "cacheSize" | "kernel" | "workspace">;
+export type HostFlags = Partial<ServeFlags> & Pick<ServeFlags, "dataDir">;
 export type Findings = Record<string, Finding>;
 
 function checkSystem(): Finding {
@@ -15,6 +16,15 @@ function checkSystem(): Finding {
     return fail(detail, "Run the server on Linux on x86-64. The client commands work here.");
   }
   return process.getuid?.() === 0 ? ok(detail) : warn(`${detail}, but not as root`, "Run the server with sudo.");
+}
+
+function judgeSettings(flags: HostFlags): Finding {
+  try {
+    checkSettings(flags);
+    return ok("the network, the repository and the directories are well formed");
+  } catch (error) {
+    return fail((error as Error).message, "Mend the setting, and check it with 'varve serve --show-config'.");
+  }
 }
 
 export async function examine(flags: HostFlags, host = new Host()): Promise<Findings> {
@@ -27,6 +37,7 @@ export async function examine(flags: HostFlags, host = new Host()): Promise<Find
   const firecracker = kvm.status === "ok" && flags.vmm !== "qemu" ? await checkFirecracker(cache, insists) : undefined;
   return {
     system,
+    settings: judgeSettings(flags),
     kernel: checkKernel(host),
     kvm,
     ...(firecracker && { firecracker }),
@@ -36,7 +47,7 @@ export async function examine(flags: HostFlags, host = new Host()): Promise<Find
     nftables: checkNftables(host, flags.network !== "none"),
     addons: checkAddons(),
     programs: checkPrograms({ qemu: firecracker?.status !== "ok", images: !isFilled }),
-    ...(flags.workspace && { rclone: checkRclone(host, cache) }),
+    ...(flags.workspace && { rclone: checkRclone() }),
     images: checkGuestFiles(host, cache, isFilled),
     disk: checkDisk(host, flags.dataDir, flags.cacheSize),
   };

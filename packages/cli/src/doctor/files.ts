@@ -1,6 +1,8 @@
 // What the server needs on the host's disks.
+import { spawnSync } from "node:child_process";
 import { join } from "node:path";
-import { checkCompiled, findFirecracker, findProgram, PACKAGES, type Program } from "@varve/runtime/host";
+import { checkCompiled, findFirecracker, findProgram, findRclone, PACKAGES, type Program } from "@varve/runtime/host";
+import { DEFAULT_CACHE_BYTES } from "../arguments.ts";
 import { formatBytes } from "../output.ts";
 import { type Finding, fail, ok, warn } from "./finding.ts";
 import type { Host } from "./host.ts";
@@ -9,7 +11,8 @@ const GIB = 2 ** 30;
 /** Room for the base template and a few sandboxes, or for making the kernel and the base image. */
 const FREE_BYTES_MIN = 2 * GIB;
 const FREE_BYTES_ADVISED = 10 * GIB;
-const DEFAULT_CACHE_BYTES = 20 * GIB;
+const RCLONE_MINOR_MIN = 73;
+const RCLONE_ANSWER_MS = 30_000;
 const UNFIT_FILE_SYSTEMS = new Map([
   [0x01021994, "tmpfs, which a reboot empties"],
   [0x6969, "NFS, where locks and SQLite are not safe"],
@@ -52,10 +55,18 @@ export function checkPrograms(needs: { qemu: boolean; images: boolean }, has = i
   return warn(`${detail}, so no further built-in image can be made`, mend);
 }
 
-export function checkRclone(host: Host, cacheDirectory: string): Finding {
-  const directories = [join(cacheDirectory, "tools/bin"), ...(process.env.PATH ?? "").split(":").filter(Boolean)];
-  const found = directories.map((directory) => join(directory, "rclone")).find((path) => host.has(path));
-  return found ? ok(found) : fail("shared workspaces need it", "Put rclone 1.73 or later on the PATH.");
+export function checkRclone(find = findRclone): Finding {
+  const mend = `Put rclone 1.${RCLONE_MINOR_MIN} or later on the PATH, as from conda-forge.`;
+  try {
+    const path = find();
+    const { stdout } = spawnSync(path, ["version"], { encoding: "utf8", timeout: RCLONE_ANSWER_MS });
+    const [release, major, minor] = /(?<=^rclone v)(\d+)\.(\d+)/.exec(stdout ?? "") ?? [];
+    if (!release) return fail(`${path} does not run as rclone`, mend);
+    const detail = `${path}, ${release}`;
+    return Number(major) > 1 || Number(minor) >= RCLONE_MINOR_MIN ? ok(detail) : fail(`${detail}, is too old`, mend);
+  } catch {
+    return fail("shared workspaces need it", mend);
+  }
 }
 
 export function checkGuestFiles(host: Host, cacheDirectory: string, isFilled: boolean): Finding {
@@ -68,7 +79,8 @@ export function checkGuestFiles(host: Host, cacheDirectory: string, isFilled: bo
 }
 
 export function checkDisk(host: Host, dataDirectory: string, cacheBytes = DEFAULT_CACHE_BYTES): Finding {
-  const { type, freeBytes } = host.fileSystemOf(dataDirectory);
+  const { type, freeBytes, isFile } = host.fileSystemOf(dataDirectory);
+  if (isFile) return fail(`a file is in the way of ${dataDirectory}`, "Set data-dir to a directory.");
   const detail = `${formatBytes(freeBytes)} free for ${dataDirectory}`;
   if (freeBytes < FREE_BYTES_MIN) {
     return fail(`only ${detail}`, "Free space, as with 'varve gc', or set data-dir to a larger disk.");

@@ -1,4 +1,4 @@
-import { accessSync, constants, existsSync, readFileSync, statfsSync } from "node:fs";
+import { accessSync, constants, existsSync, readFileSync, statfsSync, statSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { gunzipSync } from "node:zlib";
 
@@ -52,11 +52,11 @@ export class Host {
     return !built || state === "m" ? undefined : state === "y";
   }
 
-  /** The file system that a directory is on, or would be made on. */
-  fileSystemOf(directory: string): { type: number; freeBytes: number } {
+  /** The file system that a directory is on, or would be made on, and whether a file stands where a directory must. */
+  fileSystemOf(directory: string): { type: number; freeBytes: number; isFile: boolean } {
     let path = resolve(directory);
     while (!this.has(path)) path = dirname(path);
     const { type, bavail, bsize } = statfsSync(join(this.#root, path));
-    return { type, freeBytes: bavail * bsize };
+    return { type, freeBytes: bavail * bsize, isFile: !statSync(join(this.#root, path)).isDirectory() };
   }
 }

@@ -49,8 +49,8 @@ function write(path: string, text: string, mode = 0o644): void {
   console.log(`Wrote ${path}`);
 }
 
-/** Writes the two files that belong to the operator, unless they exist. */
-function writeStarters(at: (path: string) => string, dataDirectory: string | undefined): void {
+/** Writes the two files that belong to the operator, unless they exist. Disposing of the result removes those again. */
+function writeStarters(at: (path: string) => string, dataDirectory: string | undefined): DisposableStack {
   const directories = { "data-dir": dataDirectory, "cache-dir": process.env.VARVE_CACHE_DIR };
   const given = Object.entries(directories).flatMap(([key, path]) => (path ? [[key, resolve(path)]] : []));
   const settings = `# Varve's settings: each flag of 'varve serve --help' is a key here.
@@ -64,8 +64,28 @@ ${stringify(Object.fromEntries(given)).trim()}
 `;
   const secrets =
     "# Secrets for Varve's units, as NAME=VALUE: VARVE_API_KEY, VARVE_CLUSTER_TOKEN, AWS_ACCESS_KEY_ID and so on.\n";
-  if (!existsSync(at(DEFAULT_FILE))) write(at(DEFAULT_FILE), settings);
-  if (!existsSync(at(ENVIRONMENT_FILE))) write(at(ENVIRONMENT_FILE), secrets, 0o600);
+  using written = new DisposableStack();
+  const begin = (path: string, text: string, mode?: number): void => {
+    if (existsSync(path)) return;
+    write(path, text, mode);
+    written.defer(() => {
+      rmSync(path);
+      console.log(`Removed ${path} again`);
+    });
+  };
+  begin(at(DEFAULT_FILE), settings);
+  begin(at(ENVIRONMENT_FILE), secrets, 0o600);
+  return written.move();
+}
+
+/** systemd passes over a line that a shell would take, such as one with `export`, and the secret would go unused. */
+function readVariables(path: string): NodeJS.Dict<string> {
+  const text = readFileSync(path, "utf8");
+  const odd = text.split("\n").findIndex((line) => /^(\uFEFF\w|\s*export\s|\s*\w+=[^"'#]*\s#)/.test(line));
+  if (odd < 0) return parseEnv(text);
+  throw new CliError(
+    `${path}:${odd + 1}: systemd would misread this. Write NAME=VALUE, with no export, comment or byte order mark.`,
+  );
 }
 
 function ownCommand(): string[] {
@@ -84,9 +104,10 @@ async function checkHost(flags: ServeFlags): Promise<void> {
 /** Running it again upgrades the units and restarts the server, under its sandboxes. */
 export async function install(flags: InstallFlags, serve: Command, schema: Schema): Promise<void> {
   const at = openRoot(flags.root);
-  writeStarters(at, flags.dataDir);
+  // Left by a failed run, they would hold the next one to its data directory.
+  using starters = writeStarters(at, flags.dataDir);
   // The settings as the unit will have them, which is without this shell's variables.
-  const env = parseEnv(readFileSync(at(ENVIRONMENT_FILE), "utf8"));
+  const env = readVariables(at(ENVIRONMENT_FILE));
   env.VARVE_CONFIG = at(env.VARVE_CONFIG || DEFAULT_FILE);
   for (const { variable } of schema.get("serve")?.values() ?? []) delete process.env[variable];
   exportToLibraries(await resolveSettings(serve, "serve", schema, env));
@@ -101,6 +122,7 @@ export async function install(flags: InstallFlags, serve: Command, schema: Schem
   const others = [settings.repository, process.env.VARVE_CACHE_DIR, import.meta.dirname];
   const otherDirectories = others.flatMap((path) => (path && isAbsolute(path) ? path : []));
   const units = unitsFor({ command: ownCommand(), dataDirectory: resolve("/", settings.dataDir), otherDirectories });
+  starters.move();
   for (const [name, text] of Object.entries(units)) write(at(join(UNITS, name)), text);
   write(at(NEEDRESTART_FILE), `${MARK}\n$nrconf{override_rc}{qr(^varve-vms)} = 0;\n`);
   mkdirSync(dirname(at(BOOT_LINK)), { recursive: true });

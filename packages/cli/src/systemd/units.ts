@@ -26,7 +26,7 @@ const commandLine = (words: readonly string[]): string => `:${words.map(quoted).
 
 /** A configuration file that has been broken since the start must not cost the sandboxes. */
 const STOP_SCRIPT = [
-  'if "$@" serve --show-config >/dev/null; then exec "$@" stop --wait; fi',
+  'if "$@" stop --show-config >/dev/null; then exec "$@" stop --wait; fi',
   'exec "$@" stop --wait --config /dev/null --data-dir "$0"',
 ].join("; ");
 

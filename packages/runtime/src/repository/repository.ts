@@ -7,6 +7,7 @@ import { newId } from "../ids.ts";
 import { DirectoryStore } from "./directory.ts";
 import { decodeDocument, encodeDocument, headerSchema, keys, sweepDocumentSchema } from "./documents.ts";
 import type { ObjectStore } from "./objects.ts";
+import { checkRepositoryAddress } from "./s3-address.ts";
 
 const SWEEP_POLL_MS = 200;
 /** How far the clocks of servers that share a repository may differ. */
@@ -15,9 +16,7 @@ export const CLOCK_SKEW_MS = 60_000;
 export async function openObjectStore(address: string): Promise<ObjectStore> {
   // The SDK takes a third of a second to load.
   if (address.startsWith("s3://")) return new (await import("./s3.ts")).S3Store(address);
-  if (/^[a-z][a-z0-9+.-]*:\/\//i.test(address)) {
-    throw new RuntimeError("BAD_REQUEST", "A repository is a directory's path, or s3://BUCKET[/PREFIX].");
-  }
+  checkRepositoryAddress(address);
   return DirectoryStore.open(resolve(address));
 }
 

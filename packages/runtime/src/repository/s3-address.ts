@@ -1,3 +1,5 @@
+import { RuntimeError } from "../errors.ts";
+
 export const S3_ADDRESS_FORM = "s3://BUCKET[/PREFIX][?endpoint=https://HOST&region=NAME]";
 
 export interface S3Address {
@@ -22,4 +24,13 @@ export function parseS3Address(text: string): S3Address | undefined {
   } catch {
     return undefined;
   }
+}
+
+/** A mistyped bucket must not become a directory, which would keep the data on this host alone. */
+export function checkRepositoryAddress(address: string): void {
+  const isSound = address.startsWith("s3://")
+    ? parseS3Address(address)
+    : !/^(s3:|[a-z][a-z0-9+.-]*:\/\/)/i.test(address);
+  if (isSound) return;
+  throw new RuntimeError("BAD_REQUEST", `A repository is a directory's path, or ${S3_ADDRESS_FORM}.`);
 }

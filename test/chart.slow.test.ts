@@ -11,7 +11,7 @@ import { afterAll, beforeAll, describe, expect, onTestFailed, test, vi } from "v
 import { containerOf, DEPLOY, probesOf, processOf, renderChart } from "./support/chart.ts";
 import { TestEtcd } from "./support/etcd.ts";
 import { BUCKET, Minio } from "./support/minio.ts";
-import { entering, HOST, shell, TestNetwork } from "./support/network.ts";
+import { addBridge, entering, HOST, shell, TestNetwork } from "./support/network.ts";
 import { VARVE } from "./support/run.ts";
 import { whyMissing } from "./support/tools.ts";
 
@@ -117,7 +117,7 @@ describe.skipIf(skipped)(skipped ?? "the chart's pods", () => {
     minio = resources.use(await Minio.start());
     await minio.seed("chart");
     network = resources.use(await TestNetwork.start());
-    await shell(network.host, `ip link add br0 type bridge; ip address add ${HUB}/24 dev br0; ip link set br0 up`);
+    await addBridge(network.host, `${HUB}/24`);
     await shell(network.host, `ip address add ${MACHINE}/32 dev lo; ip address add ${SERVICE}/32 dev lo`);
     for (const { port } of [etcd, minio]) network.bring(network.host, port);
     network.serve(

@@ -6,7 +6,7 @@ import { NetworkNamespace } from "@varve/native";
 import { freePort } from "../../packages/oci-lazy/test/support/registry.ts";
 import { TestEtcd } from "./etcd.ts";
 import { Minio } from "./minio.ts";
-import { entering, shell, TestNetwork } from "./network.ts";
+import { addBridge, entering, shell, TestNetwork } from "./network.ts";
 import { type Outcome, run, VARVE } from "./run.ts";
 import { TestServer } from "./server.ts";
 import { TestService } from "./service.ts";
@@ -192,7 +192,7 @@ export class TestCluster implements AsyncDisposable {
     const network = this.#resources.use(await TestNetwork.start());
     this.#network = network;
     this.#directory = this.#resources.use(await mkdtempDisposable(join(tmpdir(), "varve-cluster-"))).path;
-    await shell(network.host, `ip link add br0 type bridge; ip address add ${SUBNET}.1/24 dev br0; ip link set br0 up`);
+    await addBridge(network.host, `${SUBNET}.1/24`);
   }
 
   async #place(): Promise<Place> {

@@ -40,6 +40,15 @@ export function shell(namespace: NetworkNamespace, script: string): Promise<stri
   return output(program, [...args, "sh", "-ec", script], { env: { PATH: `${process.env.PATH}:/usr/sbin:/sbin` } });
 }
 
+/**
+ * Makes `br0`. Left alone, a bridge takes the lowest hardware address of its ports, so a new port could make it deaf to
+ * the others for long enough to end their idle connections.
+ */
+export async function addBridge(namespace: NetworkNamespace, cidr: string): Promise<void> {
+  const add = "ip link add br0 address 02:00:00:00:00:01 type bridge";
+  await shell(namespace, `${add}; ip address add ${cidr} dev br0; ip link set br0 up`);
+}
+
 export const connectIn = (namespace: NetworkNamespace, address: string, port: number): Socket =>
   new Socket({ fd: namespace.connect(address, port), readable: true, writable: true, allowHalfOpen: true });
 

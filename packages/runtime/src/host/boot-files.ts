@@ -4,7 +4,8 @@ import { join, resolve } from "node:path";
 import { ifExists } from "@varve/native/portable";
 import { buildInitramfs } from "../guest/initramfs.ts";
 import type { CacheOptions } from "./cache.ts";
-import { checkKernelDirectory, ensureKernel } from "./kernel.ts";
+import { ensureKernel } from "./kernel.ts";
+import { checkKernelDirectory } from "./kernel-directory.ts";
 import { ensureSystemImage, systemDriveVersion } from "./system-drive.ts";
 
 export interface BootFiles {

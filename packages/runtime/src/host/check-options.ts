@@ -3,7 +3,7 @@ import { parseNameServer } from "../network/dns/upstream.ts";
 import { Perimeter } from "../network/settings.ts";
 import { checkRepositoryAddress } from "../repository/s3-address.ts";
 import { parseWorkspaces } from "../workspaces/options.ts";
-import { checkKernelDirectory } from "./kernel.ts";
+import { checkKernelDirectory } from "./kernel-directory.ts";
 
 /** Throws what a start would about these options' forms and directories, and changes nothing. */
 export function checkOptions({

@@ -1,4 +1,3 @@
-import { existsSync } from "node:fs";
 import { readdir, readFile, rename, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { RuntimeError } from "../errors.ts";
@@ -48,15 +47,4 @@ export function ensureKernel(cache: CacheOptions): Promise<string> {
     await rename(join(root, "lib/modules", release), join(output, "modules"));
     await writeFile(join(output, "release"), `${release}\n`);
   });
-}
-
-export function checkKernelDirectory(directory: string): string {
-  for (const name of ["vmlinux", "modules/modules.dep"]) {
-    if (existsSync(join(directory, name))) continue;
-    throw new RuntimeError(
-      "HOST_UNFIT",
-      `The kernel directory ${directory} has no ${name}. It needs an uncompressed vmlinux, and modules/ after depmod.`,
-    );
-  }
-  return directory;
 }

@@ -1,7 +1,8 @@
 import { hash } from "node:crypto";
+import { globSync } from "node:fs";
 import { mkdir, mkdtempDisposable, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { pino } from "pino";
 import { afterEach, expect, test, vi } from "vitest";
 import { Background } from "../src/async/background.ts";
@@ -48,20 +49,40 @@ test("a mount does not wait for ever for its workspace", async () => {
   expect(await mounting).toMatchObject({ code: "UNAVAILABLE", message: expect.stringContaining("runs was not ready") });
 });
 
+/** The folder of an export of the bucket, as an earlier server left it with one file. */
+async function leaveExport(root: string, subPath: string, { Dirty = true, damaged = false } = {}): Promise<string> {
+  const location = { bucket: "bucket", prefix: "" };
+  const folder = join(root, "workspaces", hash("sha256", JSON.stringify([location, subPath, false])).slice(0, 32));
+  const files = {
+    "export.json": damaged ? "" : JSON.stringify({ version: 1, location, subPath, readOnly: false }),
+    "cache/vfsMeta/file": JSON.stringify({ Dirty }),
+    "cache/vfs/file": "written",
+    "cache/serve-nfs-handle-cache-disk/handle": "file",
+  };
+  for (const [path, text] of Object.entries(files)) {
+    await mkdir(dirname(join(folder, path)), { recursive: true });
+    await writeFile(join(folder, path), text);
+  }
+  return folder;
+}
+
 test("neither a damaged export nor a silent one holds up the others' unsent writes", async () => {
   await using node = await withSilentBucket();
-  const location = { bucket: "bucket", prefix: "" };
-  const sound = ["a", "b"].map((subPath) => [
-    hash("sha256", JSON.stringify([location, subPath, false])).slice(0, 32),
-    JSON.stringify({ version: 1, location, subPath, readOnly: false }),
-  ]);
-  for (const [id, text] of [["0", ""], ...sound]) {
-    const folder = join(node.root, "workspaces", id);
-    await mkdir(join(folder, "cache/vfsMeta"), { recursive: true });
-    await writeFile(join(folder, "cache/vfsMeta/file"), '{"Dirty": true}');
-    await writeFile(join(folder, "export.json"), text);
-  }
+  const damaged = await leaveExport(node.root, "", { damaged: true });
+  for (const subPath of ["a", "b"]) await leaveExport(node.root, subPath);
   node.workspaces.finishUploads();
-  await vi.waitFor(() => expect(node.start).toHaveBeenCalledTimes(2), 10_000);
-  expect(node.warnings).toEqual([expect.stringContaining(join(node.root, "workspaces/0"))]);
+  await vi.waitFor(() => expect([node.start.mock.calls.length, node.warnings.length]).toEqual([2, 1]), 10_000);
+  expect(node.warnings[0]).toContain(damaged);
+});
+
+test("an idle export loses the copies that it has passed on, and keeps its handles and unsent writes", async () => {
+  await using node = await withSilentBucket();
+  const sent = await leaveExport(node.root, "sent", { Dirty: false });
+  const unsent = await leaveExport(node.root, "unsent");
+  node.workspaces.finishUploads();
+  await vi.waitFor(() => {
+    expect(globSync("**/{file,handle}", { cwd: sent })).toEqual(["cache/serve-nfs-handle-cache-disk/handle"]);
+    expect(node.start).toHaveBeenCalledOnce();
+  }, 10_000);
+  expect(globSync("**/{file,handle}", { cwd: unsent })).toHaveLength(3);
 });

@@ -11,7 +11,7 @@ import { messageOf } from "@varve/native/portable";
 import type { Logger } from "pino";
 import { diskIsFull, RuntimeError } from "../errors.ts";
 import { Routing } from "../network/routing.ts";
-import { type Export, hasPendingUploads, LISTING_MS, rcloneCommand } from "./rclone.ts";
+import { discardCopies, type Export, hasPendingUploads, LISTING_MS, rcloneCommand } from "./rclone.ts";
 
 export const EXPORT_FILE = "export.json";
 export const EXPORT_VERSION = 1;
@@ -90,9 +90,8 @@ export class ExportServer implements AsyncDisposable {
 
   /** Also brings back a process that died with writes in its cache. It does not wait for that, since S3 may be silent. */
   async tend(): Promise<void> {
-    const isIdle = (): boolean => this.#connections === 0 && Date.now() - this.#usedAt > IDLE_MS;
     if (await hasPendingUploads(this.#folder)) this.start().catch((error) => this.#warn(messageOf(error)));
-    else if (isIdle()) this.#running?.child.kill("SIGKILL");
+    else if (this.#isIdle()) await this.#retire();
   }
 
   /** What it cannot pass on in time stays in its cache for the next server. */
@@ -101,6 +100,16 @@ export class ExportServer implements AsyncDisposable {
     await this.#awaitUploads();
     this.#running?.child.kill("SIGTERM");
     await this.#running?.closed;
+  }
+
+  #isIdle(): boolean {
+    return this.#connections === 0 && Date.now() - this.#usedAt > IDLE_MS;
+  }
+
+  async #retire(): Promise<void> {
+    this.#running?.child.kill("SIGKILL");
+    await this.#running?.closed;
+    if (this.#isIdle()) await discardCopies(this.#folder);
   }
 
   /** On a full disk rclone drops what it has yet to pass on of each file that is opened. So guests wait, as for their disks. */

@@ -1,11 +1,13 @@
 // How to run rclone as the NFS server of one export.
 
-import { chmodSync, chownSync, existsSync, mkdirSync, statSync, writeFileSync } from "node:fs";
-import { readdir, readFile } from "node:fs/promises";
+import { chmodSync, chownSync, existsSync, mkdirSync, renameSync, statSync, writeFileSync } from "node:fs";
+import { readdir, readFile, rm } from "node:fs/promises";
 import { join, posix } from "node:path";
 import { ifExists } from "@varve/native/portable";
 import { RuntimeError } from "../errors.ts";
 import { defaultCacheDirectory } from "../host/cache.ts";
+import { namesIn } from "../host/files.ts";
+import { newId } from "../ids.ts";
 import type { Location } from "./options.ts";
 
 /** A part of a workspace, as some guests may use it. One process serves each, so that it is the host that enforces this. */
@@ -24,6 +26,10 @@ export interface Command {
 
 /** How long rclone keeps a directory's listing. */
 export const LISTING_MS = 1000;
+
+/** Within rclone's cache: its records of the files that guests wrote, and its copies of them. */
+const COPIES = ["vfsMeta", "vfs"];
+const DISCARDED = "discarded-";
 
 const SERVE = [
   ["serve", "nfs", "--config", ""],
@@ -137,4 +143,19 @@ export async function hasPendingUploads(folder: string): Promise<boolean> {
     if (text !== undefined && !/"Dirty":\s*false/.test(text)) return true;
   }
   return false;
+}
+
+export function hasCopies(folder: string): boolean {
+  return COPIES.some((name) => existsSync(join(folder, "cache", name)));
+}
+
+/** Only a running rclone expires its copies. They are out of the next one's way before this first waits. */
+export async function discardCopies(folder: string): Promise<void> {
+  for (const name of COPIES) {
+    const path = join(folder, "cache", name);
+    if (existsSync(path)) renameSync(path, join(folder, DISCARDED + newId()));
+  }
+  for (const name of await namesIn(folder)) {
+    if (name.startsWith(DISCARDED)) await rm(join(folder, name), { recursive: true, force: true });
+  }
 }

@@ -17,7 +17,7 @@ import type { Host } from "../machine/host.ts";
 import type { Machine } from "../machine/machine.ts";
 import { EXPORT_FILE, EXPORT_VERSION, ExportServer } from "./export-server.ts";
 import { type Location, parseWorkspaces, type WorkspaceOption, workspaceKey } from "./options.ts";
-import { type Export, findRclone, hasPendingUploads } from "./rclone.ts";
+import { type Export, findRclone, hasCopies, hasPendingUploads } from "./rclone.ts";
 
 const SERVERS_MAX = 128;
 const TEND_MS = 15_000;
@@ -164,12 +164,13 @@ export class Workspaces implements AsyncDisposable {
   }
 
   async #finishUploadsIn(folder: string): Promise<void> {
-    if (!(await hasPendingUploads(folder))) return;
+    if (!hasCopies(folder)) return;
     const { version, ...served } = JSON.parse(await readFile(join(folder, EXPORT_FILE), "utf8"));
     const isAllowed = this.#locations
       .values()
       .some((one) => isDeepStrictEqual(JSON.parse(JSON.stringify(one)), served.location));
     if (version === EXPORT_VERSION && isAllowed) return this.#serverOf(served).tend();
+    if (!(await hasPendingUploads(folder))) return;
     this.#host.logger.warn(`${folder} holds writes to a workspace that this server was not given. They wait there.`);
   }
 

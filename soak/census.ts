@@ -1,5 +1,5 @@
 // What the server takes from its host, to compare before and after.
-import { globSync, readdirSync, readFileSync, readlinkSync } from "node:fs";
+import { existsSync, globSync, readdirSync, readFileSync, readlinkSync, statSync } from "node:fs";
 import { basename, join, relative } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { mountsUnder } from "../test/support/leftovers.ts";
@@ -26,12 +26,20 @@ function list(directory: string): string[] {
   }
 }
 
-/** The repository's files but for its blobs. */
-function documentsIn(directory: string): string[] {
-  return globSync("repository/**", { cwd: directory, withFileTypes: true })
+function filesIn(directory: string, pattern: string): string[] {
+  return globSync(pattern, { cwd: directory, withFileTypes: true })
     .filter((entry) => entry.isFile())
-    .map((entry) => relative(directory, join(entry.parentPath, entry.name)))
-    .filter((path) => !path.startsWith("repository/blobs/"));
+    .map((entry) => relative(directory, join(entry.parentPath, entry.name)));
+}
+
+/** The repository's files, but for blobs, the last use of a snapshot that exists, and a deleted volume's empty version, which stays for a day. */
+function documentsIn(directory: string): string[] {
+  return filesIn(directory, "repository/**").filter((path) => {
+    const folder = path.split("/")[1];
+    if (folder === "used") return !existsSync(join(directory, "repository/snapshots", basename(path)));
+    if (folder === "volumes") return statSync(join(directory, path), { throwIfNoEntry: false })?.size;
+    return folder !== "blobs";
+  });
 }
 
 /** The protocol of each socket in a process's network namespace, by its inode. */
@@ -74,9 +82,12 @@ export async function takeCensus({ server, enclosure, network, daemonPid }: Worl
     namespace: [...mounts.filter((path) => path.startsWith("network/")), ...links.map(() => "link")],
     cgroup: enclosure.cgroups().map(anonymous),
     layer: ["blobs", "repository/blobs/sha256"].flatMap(within),
-    folder: [...["machines", "scratch", "network", "workspaces"].flatMap(within), ...documentsIn(server.directory)].map(
-      anonymous,
-    ),
+    folder: [
+      ...["machines", "scratch", "network"].flatMap(within),
+      // A workspace's file handles stay, for paused sandboxes.
+      ...filesIn(server.directory, "workspaces/*/{cache/vfs,discarded-}*/**"),
+      ...documentsIn(server.directory),
+    ].map(anonymous),
   };
 }
 

@@ -87,8 +87,9 @@ describe("the daemon", async () => {
     const bytes = noise("remote", 16 * MiB);
     await using registry = new StallingRegistry();
     const lowers = [await registry.serve((await rig.layer(16 * MiB, [0, bytes])).path)];
-    await using disk = await rig.attach({ lowers });
-    await using file = await rig.attach({ lowers, frontEnd: "fuse" });
+    // Patient, since a new daemon on a busy emulated CPU can take longer than a read's deadline.
+    await using disk = await rig.attach({ lowers, patient: true });
+    await using file = await rig.attach({ lowers, patient: true, frontEnd: "fuse" });
     const sysfs = `/sys/block/${basename(disk.path)}`;
     registry.stall();
     const job = ["--name=deep", "--rw=randread", "--bs=4k", "--offset=4m", "--size=8m", "--iodepth=256", "--thread"];

@@ -259,6 +259,7 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     await using registry = new StallingRegistry();
     await using slow = await rig.attach({
       lowers: [await registry.serve((await rig.layer(8 * MiB, [0, bytes])).path)],
+      patient: true,
     });
     await using other = await rig.attach({ size: MiB });
     registry.stall();

@@ -21,11 +21,21 @@ test("the lanes overlap, their output does not mix, and every failure is reporte
     output += text;
   });
   expect(output).toMatch(/\na 1\na 2\n.*\nb 1\nb 2\n/s);
-  const passed = Object.fromEntries(outcomes.map((outcome) => [outcome.name, outcome.passed]));
-  expect(passed).toEqual({ a: true, b: true, failing: false, killed: false });
+  const results = Object.fromEntries(outcomes.map(({ name, result }) => [name, result]));
+  expect(results).toEqual({ a: "ok", b: "ok", failing: "FAILED", killed: "FAILED" });
 });
 
 test("a part that an interruption kept from running has not passed", async () => {
   const lanes = { front: [{ name: "a", command: "true" }], back: [] };
-  expect(await runLanes(lanes, () => {}, AbortSignal.abort())).toMatchObject([{ passed: false }]);
+  expect(await runLanes(lanes, () => {}, { signal: AbortSignal.abort() })).toMatchObject([{ result: "FAILED" }]);
+});
+
+test.each([
+  ["no deadline", undefined, ["FAILED", "FAILED", "FAILED"]],
+  ["an hour", Date.now() + 3600_000, ["SKIPPED", "FAILED", "FAILED"]],
+  ["no time left", 0, ["SKIPPED", "SKIPPED", "FAILED"]],
+])("with %s, only a part that says it needs longer is skipped", async (_, deadline, results) => {
+  const front = [7200, 60, undefined].map((needsSeconds) => ({ name: "part", command: "false", needsSeconds }));
+  const outcomes = await runLanes({ front, back: [] }, () => {}, { deadline });
+  expect(outcomes.map(({ result }) => result)).toEqual(results);
 });

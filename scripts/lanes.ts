@@ -5,11 +5,13 @@ export interface Part {
   readonly name: string;
   /** For the shell. */
   readonly command: string;
+  /** With this, it is skipped if the deadline leaves it less. */
+  readonly needsSeconds?: number;
 }
 
 export interface Outcome {
   readonly name: string;
-  readonly passed: boolean;
+  readonly result: "ok" | "FAILED" | "SKIPPED";
   readonly seconds: number;
 }
 
@@ -21,7 +23,7 @@ async function runPart({ name, command }: Part, write: Write): Promise<Outcome> 
   const child = spawn(command, { shell: true, stdio: ["ignore", "pipe", "pipe"] });
   for (const stream of [child.stdout, child.stderr]) stream.setEncoding("utf8").on("data", write);
   const [status] = await once(child, "close");
-  return { name, passed: status === 0, seconds: Math.round((performance.now() - start) / 1000) };
+  return { name, result: status === 0 ? "ok" : "FAILED", seconds: Math.round((performance.now() - start) / 1000) };
 }
 
 /**
@@ -31,14 +33,17 @@ async function runPart({ name, command }: Part, write: Write): Promise<Outcome> 
 export async function runLanes(
   { front, back }: Record<"front" | "back", readonly Part[]>,
   write: Write,
-  signal?: AbortSignal,
+  { signal, deadline = Number.POSITIVE_INFINITY }: { signal?: AbortSignal; deadline?: number } = {},
 ): Promise<Outcome[]> {
   const outcomes: Outcome[] = [];
   const held: string[] = [];
   const release = (): void => write(held.splice(0).join(""));
   const runLane = async (parts: readonly Part[], run: (part: Part) => Promise<Outcome>): Promise<void> => {
     for (const part of parts) {
-      outcomes.push(signal?.aborted ? { name: part.name, passed: false, seconds: 0 } : await run(part));
+      const { name, needsSeconds } = part;
+      const isLate = needsSeconds !== undefined && Date.now() + 1000 * needsSeconds > deadline;
+      if (signal?.aborted) outcomes.push({ name, result: "FAILED", seconds: 0 });
+      else outcomes.push(isLate ? { name, result: "SKIPPED", seconds: 0 } : await run(part));
     }
   };
   await Promise.all([

@@ -9,7 +9,7 @@ import { setTimeout } from "node:timers/promises";
 import { NetworkNamespace } from "@varve/native";
 import { messageOf } from "@varve/native/portable";
 import type { Logger } from "pino";
-import { diskIsFull, RuntimeError } from "../errors.ts";
+import { diskIsFull, RuntimeError, storageFull } from "../errors.ts";
 import { Routing } from "../network/routing.ts";
 import { discardCopies, type Export, hasPendingUploads, LISTING_MS, rcloneCommand } from "./rclone.ts";
 
@@ -66,7 +66,11 @@ export class ExportServer implements AsyncDisposable {
   async start(): Promise<Endpoint> {
     if (this.#stopped) throw new RuntimeError("SHUTTING_DOWN", "The server is shutting down.");
     this.#usedAt = Date.now();
-    this.#running ??= this.#spawn();
+    try {
+      this.#running ??= this.#spawn();
+    } catch (error) {
+      throw storageFull(error, this.#folder) ?? error;
+    }
     return await this.#running.endpoint;
   }
 
@@ -162,6 +166,8 @@ export class ExportServer implements AsyncDisposable {
       lastWords = line.slice(0, 1000);
       const announced = /NFS Server running at \S+:(\d+)/.exec(line);
       if (announced) port.resolve(Number(announced[1]));
+      // It would go on without, and refuse every write for as long as it runs.
+      else if (line.includes("Failed to create vfs cache")) port.reject(this.#failure(lastWords));
       else if (/ERROR : .*vfs cache/.test(line)) this.#warn(lastWords);
     });
     const closed = once(child, "close")
@@ -170,7 +176,7 @@ export class ExportServer implements AsyncDisposable {
       })
       .then(() => {
         this.#running = undefined;
-        port.reject(new RuntimeError("UNAVAILABLE", `rclone could not serve the workspace: ${lastWords}`));
+        port.reject(this.#failure(lastWords));
       });
     const endpoint = port.promise.then(async (port) => {
       if (await hasLeftovers) await this.#recover();
@@ -180,6 +186,11 @@ export class ExportServer implements AsyncDisposable {
     // The next request starts another.
     endpoint.catch(() => child.kill("SIGKILL"));
     return { child, endpoint, closed };
+  }
+
+  #failure(lastWords: string): RuntimeError {
+    const failure = new RuntimeError("UNAVAILABLE", `rclone could not serve the workspace: ${lastWords}`);
+    return storageFull(failure, this.#folder) ?? failure;
   }
 
   #warn(problem: string): void {

@@ -1,6 +1,6 @@
 // The contract of the repository's seam, and the races that collection must win, on each kind of store.
 import { createHash, randomBytes } from "node:crypto";
-import { mkdtempDisposable, writeFile } from "node:fs/promises";
+import { mkdtempDisposable, readdir, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { LayerOpener } from "@varve/oci-lazy";
@@ -147,3 +147,11 @@ test.each([
   "s3://bucket?endpoint=host:9000",
   "gs://bucket",
 ])("%s is refused with the right form", (address) => expect(openObjectStore(address)).rejects.toThrow(/s3:\/\/BUCKET/));
+
+test("a server that opens a directory again removes the writes that it had begun, and no other's", async () => {
+  const root = join(directory, newId());
+  await openObjectStore(root, "one");
+  for (const name of ["one.a", "one-more.a", "two.a"]) await writeFile(join(root, "incoming", name), "half");
+  await openObjectStore(root, "one");
+  expect((await readdir(join(root, "incoming"))).sort()).toEqual(["one-more.a", "two.a"]);
+});

@@ -19,16 +19,22 @@ export class DirectoryStore implements ObjectStore {
   readonly description: string;
   readonly offNode: boolean;
   readonly #root: string;
+  readonly #writer: string;
 
-  private constructor(root: string) {
+  private constructor(root: string, writer: string) {
     this.#root = root;
+    this.#writer = writer;
     this.description = root;
     this.offNode = NETWORK_FILE_SYSTEMS.includes(statfsSync(root).type >>> 0);
   }
 
-  static async open(root: string): Promise<DirectoryStore> {
-    await mkdir(join(root, INCOMING), { recursive: true, mode: 0o700 }).catch((error) => fail(root, error));
-    return new DirectoryStore(root);
+  /** One process at a time has the name `writer`, so what it had begun is removed now. Others' waits for `removeAbandoned`. */
+  static async open(root: string, writer: string): Promise<DirectoryStore> {
+    const incoming = join(root, INCOMING);
+    await mkdir(incoming, { recursive: true, mode: 0o700 }).catch((error) => fail(root, error));
+    const begun = (await namesIn(incoming)).filter((name) => name.startsWith(`${writer}.`));
+    await Promise.allSettled(begun.map((name) => rm(join(incoming, name))));
+    return new DirectoryStore(root, writer);
   }
 
   get(key: string): Promise<Buffer | undefined> {
@@ -99,7 +105,7 @@ export class DirectoryStore implements ObjectStore {
     durable: boolean,
   ): Promise<boolean> {
     const path = join(this.#root, key);
-    const incoming = join(this.#root, INCOMING, newId());
+    const incoming = join(this.#root, INCOMING, `${this.#writer}.${newId()}`);
     await using cleanup = new AsyncDisposableStack();
     cleanup.defer(() => rm(incoming, { force: true }));
     await fill(incoming);

@@ -13,11 +13,11 @@ const SWEEP_POLL_MS = 200;
 /** How far the clocks of servers that share a repository may differ. */
 export const CLOCK_SKEW_MS = 60_000;
 
-export async function openObjectStore(address: string): Promise<ObjectStore> {
+export async function openObjectStore(address: string, serverId = newId()): Promise<ObjectStore> {
   // The SDK takes a third of a second to load.
   if (address.startsWith("s3://")) return new (await import("./s3.ts")).S3Store(address);
   checkRepositoryAddress(address);
-  return DirectoryStore.open(resolve(address));
+  return DirectoryStore.open(resolve(address), serverId);
 }
 
 /** One server's view of a repository that others may share. */

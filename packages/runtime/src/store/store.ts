@@ -47,10 +47,11 @@ export async function openStore(
   const database = cleanup.use(new Database(directory.records));
   const named = address === undefined || address.includes("://") ? address : resolve(address);
   const chosen = named ?? database.meta("repository");
-  const objects = cleanup.use(await openObjectStore(chosen ?? directory.defaultRepository));
+  const serverId = database.meta("serverId") ?? newId();
+  const objects = cleanup.use(await openObjectStore(chosen ?? directory.defaultRepository, serverId));
   const knownId = database.get("select 1 from blobs where stored") ? database.meta("repositoryId") : undefined;
   const repositoryId = knownId ?? (await Repository.identify(objects));
-  const repository = new Repository(objects, repositoryId, database.meta("serverId") ?? newId());
+  const repository = new Repository(objects, repositoryId, serverId);
   // An outage must not keep a server from adopting its sandboxes, so a repository that it knows is checked later.
   if (knownId && chosen !== database.meta("repository")) await repository.checkIdentity();
   database.transaction(() => {

@@ -17,7 +17,7 @@ const LOG_BYTES_MAX = 16 << 20;
 /** Flushes run on libuv's pool, and four slow ones must not hold up every other device's. */
 const THREAD_POOL_SIZE = 32;
 /** Without these, V8 and glibc hold on to the buffers of past downloads, and the daemon grows with what it has fetched. */
-const SMALL_NURSERY = "--max-semi-space-size=2";
+const PROMPT_COLLECTION = ["--max-semi-space-size=2", "--heap-growing-percent=20"];
 const PROMPT_MALLOC = { MALLOC_MMAP_THRESHOLD_: "65536", MALLOC_ARENA_MAX: "2" };
 
 async function tryConnect(directory: string): Promise<Socket | undefined> {
@@ -46,7 +46,7 @@ async function launch(directory: string): Promise<"listening" | "held" | "killed
   const program = join(import.meta.dirname, "..", "daemon", `main${extension}`);
   const flags = extension === ".ts" ? ["--conditions=varve-source"] : [];
   const log = openLog(directory);
-  const child = spawn(process.execPath, [SMALL_NURSERY, ...flags, program, directory], {
+  const child = spawn(process.execPath, [...PROMPT_COLLECTION, ...flags, program, directory], {
     argv0: "varve-blockd",
     cwd: "/",
     detached: true,

@@ -15,5 +15,5 @@ test("under a real systemd, a restart keeps sandboxes and a shutdown pauses them
   await seedRepository(repository.path);
   const command = ["node", join(import.meta.dirname, "systemd/scenario.ts"), repository.path];
   const onOutput = (text: string): void => void process.stdout.write(text);
-  expect(await runInGuest(command, { timeoutMs: TIMEOUT_MS - 60_000, onOutput })).toBe(0);
+  expect(await runInGuest(command, { timeoutMs: TIMEOUT_MS - 60_000, oneCpu: true, onOutput })).toBe(0);
 });

@@ -13,6 +13,7 @@ import { whyNoMinio } from "./support/minio.ts";
 const skipped = whyNoEtcd() ?? whyNoMinio();
 /** A quarter of the nodes' timeout. */
 const LEASE_MS = 5000;
+const STALE_CALLS_MS = 7000;
 
 describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways", () => {
   let cluster: TestCluster;
@@ -54,6 +55,14 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     await sandbox.pause();
     await eventually(async () => expect((await describeOf(sandbox)).safety.nodeLoss).toBe(true));
   };
+  /** A snapshot succeeds even if etcd has yet to hear of it. */
+  const snapshotSafely = async (sandbox: Sandbox) => {
+    await sandbox.createSnapshot();
+    const key = `/varve/sandboxes/${sandbox.sandboxId}`;
+    await eventually(async () => expect(await cluster.etcd.etcdctl("get", key)).toMatch('"fallback"'));
+  };
+  /** A call from before the mend still runs out of time, and then its node briefly takes etcd for unreachable. */
+  const reconnect = (node: TestNode) => node.reconnect().then(() => setTimeout(STALE_CALLS_MS));
   const reasonOfLoss = (sandbox: Sandbox) =>
     eventually(async () => {
       const { code, message } = await describeOf(sandbox);
@@ -200,7 +209,7 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
       ...[paused, resumed, restored].map((sandbox) => sandbox.files.write("mark", "safe")),
       sh(writer, "echo safe >/data/log"),
     ]);
-    await restored.createSnapshot();
+    await snapshotSafely(restored);
     await Promise.all([paused, resumed, writer].map(pauseSafely));
     await through(dead.server, resumed);
     const [oldRestored, oldWriter] = await Promise.all([through(cut.server, restored), through(cut.server, writer)]);
@@ -230,7 +239,7 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     await sh(heir, "echo heir >>/data/log");
     await heir.kill();
 
-    await Promise.all([cut.reconnect(), dead.server.launch()]);
+    await Promise.all([reconnect(cut), dead.server.launch()]);
     await Promise.all([rejoined(cut), rejoined(dead)]);
     expect(await lastAnswerOfOld()).toBeLessThan(takenAt);
     expect(vmsOf(cut.server.directory)).toEqual([]);
@@ -241,7 +250,7 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     const [frozen, , cut] = cluster.nodes;
     const [thawed, severed] = await Promise.all([createOn(frozen, RESTORED), createOn(cut, RESTORED)]);
     const both = [thawed, severed];
-    await Promise.all(both.map((sandbox) => sandbox.files.write("mark", "safe").then(() => sandbox.createSnapshot())));
+    await Promise.all(both.map((sandbox) => sandbox.files.write("mark", "safe").then(() => snapshotSafely(sandbox))));
     const unpublished = await createOn(frozen);
     await unpublished.files.write("mark", "only here");
     const old = await Promise.all([through(frozen.server, thawed), through(cut.server, severed), cut.cutOff("etcd")]);
@@ -265,7 +274,7 @@ describe.skipIf(skipped)(skipped ?? "a cluster of three nodes and two gateways",
     process.kill(frozen.server.pid, "SIGCONT");
     expect((await waiting).map(({ status }) => status)).toEqual(["rejected", "rejected"]);
     await eventually(() => expect(vmsOf(cut.server.directory)).toHaveLength(0));
-    await cut.reconnect();
+    await reconnect(cut);
     await Promise.all([rejoined(frozen), rejoined(cut)]);
     expect(await lastAnswerOfSevered()).toBeLessThan(takenAt);
     expect(vmsOf(frozen.server.directory)).toEqual([]);

@@ -15,7 +15,6 @@ const LONGEST = [
   "test/volumes.e2e.test.ts",
   "test/serve.e2e.test.ts",
   "test/interpreter.e2e.test.ts",
-  "test/crashes.e2e.test.ts",
 ];
 
 /** Vitest goes by the times of an earlier run, which a fresh checkout lacks. A long file that starts last idles a core. */

@@ -10,6 +10,11 @@ const e2e = `vitest run --project e2e --maxWorkers ${cores + 1}`;
 /** The parts that a deadline can leave out, with what each takes on two slow cores. */
 const LAST = [
   {
+    name: "crashes, full disks, teams, first use",
+    files: ["test/crashes", "test/full-disk", "packages/e2b-api/test/control/teams", "packages/cli/test/first-use"],
+    needsSeconds: 110,
+  },
+  {
     name: "repositories, images, examples, soak",
     files: ["test/repository", "test/images", "test/examples", "soak/soak"],
     needsSeconds: 170,

@@ -5,11 +5,12 @@
 //
 // Suites that start VMs are named *.kvm.lab.test.ts, and get a guest with one CPU, as `GuestOptions.oneCpu` explains.
 import { spawnSync } from "node:child_process";
-import { existsSync, globSync, readFileSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { resolve } from "node:path";
 import { parseArgs } from "node:util";
 import { runInGuest } from "./guest.ts";
 import { CHECKOUT } from "./root.ts";
+import { allSuites, startsVms } from "./suites.ts";
 
 const TIMEOUT_MS = 45 * 60_000;
 
@@ -32,12 +33,9 @@ interface Job {
 }
 
 function testJobs(files: readonly string[], pattern: string | undefined): Job[] {
-  const suites =
-    files.length > 0
-      ? files.map((file) => resolve(file))
-      : globSync("{packages/*/test,test}/**/*.lab.test.ts", { cwd: CHECKOUT }).sort();
+  const suites = files.length > 0 ? files.map((file) => resolve(file)) : allSuites();
   return [false, true].flatMap((oneCpu) => {
-    const own = suites.filter((path) => path.endsWith(".kvm.lab.test.ts") === oneCpu);
+    const own = suites.filter((path) => startsVms(path) === oneCpu);
     return own.length > 0 ? [{ command: testCommand(own, pattern), oneCpu }] : [];
   });
 }

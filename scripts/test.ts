@@ -1,6 +1,6 @@
 // What `npm test` runs after set-up.
-import { globSync } from "node:fs";
 import { availableParallelism } from "node:os";
+import { allSuites, startsVms } from "../lab/suites.ts";
 import { type Part, runLanes } from "./lanes.ts";
 
 const cores = Math.min(8, availableParallelism());
@@ -28,9 +28,9 @@ const LAST = [
 ].map((part) => ({ ...part, files: part.files.map((file) => `${file}.e2e.test.ts`) }));
 const withoutLast = LAST.flatMap(({ files }) => files.map((file) => `--exclude ${file}`)).join(" ");
 
-const labSuites = globSync("{packages/*/test,test}/**/*.lab.test.ts").sort();
+const labSuites = allSuites();
 const lab = (needsKvm: boolean): string =>
-  `node lab/run.ts ${labSuites.filter((path) => path.endsWith(".kvm.lab.test.ts") === needsKvm).join(" ")}`;
+  `node lab/run.ts ${labSuites.filter((path) => startsVms(path) === needsKvm).join(" ")}`;
 
 const front: Part[] = [
   // Leases run out in real time, so these go before the busiest suites. The labs use the time that they wait.

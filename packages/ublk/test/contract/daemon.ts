@@ -259,7 +259,8 @@ export function daemonContract({ test }: Runner, frontEnd: FrontEnd, rig: Rig): 
     await using registry = new StallingRegistry();
     await using slow = await rig.attach({
       lowers: [await registry.serve((await rig.layer(8 * MiB, [0, bytes])).path)],
-      patient: true,
+      // There a new daemon can take longer than a read's deadline.
+      patient: process.env.VARVE_LAB === "emulated",
     });
     await using other = await rig.attach({ size: MiB });
     registry.stall();

@@ -11,8 +11,14 @@ const e2e = `vitest run --project e2e --maxWorkers ${cores + 1}`;
 const LAST = [
   {
     name: "crashes, full disks, teams, first use",
-    files: ["test/crashes", "test/full-disk", "packages/e2b-api/test/control/teams", "packages/cli/test/first-use"],
-    needsSeconds: 110,
+    files: [
+      "test/crashes",
+      "test/full-disk",
+      "packages/runtime/test/refused-commits",
+      "packages/e2b-api/test/control/teams",
+      "packages/cli/test/first-use",
+    ],
+    needsSeconds: 170,
   },
   {
     name: "repositories, images, examples, soak",

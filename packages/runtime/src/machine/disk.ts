@@ -7,7 +7,7 @@ import { announceSeal } from "./salvage.ts";
 
 /** A machine's disk or drive in the block daemon, spoken of in blobs. */
 export class MachineDisk {
-  /** Layers that the daemon was asked to stack, and may have although the request failed. They must stay pinned. */
+  /** Layers that the daemon may have stacked and the machine's record may lack, as after a failure. They must stay pinned. */
   doubtful: string[] = [];
   readonly #host: Host;
   readonly #footprint: Footprint;
@@ -50,6 +50,7 @@ export class MachineDisk {
     this.doubtful.push(merged);
     const replacement = { run: run.map((layer) => blobs.locate(layer)), merged: blobs.locate(merged) };
     await this.#host.daemon.replaceLowers(this.#attachment.id, replacement);
+    this.doubtful = this.doubtful.filter((layer) => !run.includes(layer));
   }
 
   /** What it has read since it was attached. Asking ends the recording. */
@@ -60,8 +61,8 @@ export class MachineDisk {
 
   #layersAt(lowers: Attachment["lowers"], recorded: readonly string[]): string[] {
     const layers = this.#footprint.layersAt(lowers, recorded);
-    for (const layer of layers) if (!recorded.includes(layer)) this.#host.store.blobs.written(layer);
-    this.doubtful = [];
+    this.doubtful = layers.filter((layer) => !recorded.includes(layer));
+    for (const layer of this.doubtful) this.#host.store.blobs.written(layer);
     return layers;
   }
 }

@@ -57,6 +57,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
     this.#rack = new Rack(host, footprint, {
       drives: () => this.content.drives ?? [],
       save: (drives) => this.#save({ ...this.content, drives }),
+      note: (drives) => this.#note({ ...this.content, drives }),
       guest: () => this.guest(),
     });
     host.compactor.machines.add(this);
@@ -130,8 +131,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
   async recover(identity: Identity): Promise<void> {
     this.#link = new AgentLink(this.vm, identity, { adopted: true });
     const disk = this.#disk.initialLayers(this.content.disk);
-    // Usually nothing has changed, and then a full disk must not matter.
-    if (disk.join() !== this.content.disk.join()) this.#save({ ...this.content, disk });
+    if (disk.join() !== this.content.disk.join()) this.#note({ ...this.content, disk });
     await this.#rack.recover();
     await this.vm.resume();
     // Connecting sets its clock and thaws its disk.
@@ -168,8 +168,14 @@ export class Machine implements MergeTaker, AsyncDisposable {
     return this.#turn(() => (this.#ended ? Promise.reject(this.#ended) : work(this.#rack)));
   }
 
-  setWorkspaces(workspaces: WorkspaceMount[]): void {
+  /** Changes nothing if it fails. */
+  saveWorkspaces(workspaces: WorkspaceMount[]): void {
     if (!this.#ended) this.#save({ ...this.content, workspaces });
+  }
+
+  /** For what has happened already. It never fails. */
+  noteWorkspaces(workspaces: WorkspaceMount[]): void {
+    if (!this.#ended) this.#note({ ...this.content, workspaces });
   }
 
   /** Since its launch. */
@@ -188,9 +194,10 @@ export class Machine implements MergeTaker, AsyncDisposable {
     await this.#turn(async () => {
       const shorter = this.#ended ? undefined : withMerge(this.content, merge);
       if (!shorter) return;
-      if (merge.kind === "disk" && shorter.disk === this.content.disk) return this.#rack.applyMerge(merge);
-      if (merge.kind === "disk") await this.#disk.replace(merge);
-      this.#save(shorter);
+      if (merge.kind !== "disk") return this.#save(shorter);
+      if (shorter.disk === this.content.disk) return this.#rack.applyMerge(merge);
+      await this.#disk.replace(merge);
+      this.#note({ ...this.content, disk: shorter.disk });
     });
   }
 
@@ -238,7 +245,7 @@ export class Machine implements MergeTaker, AsyncDisposable {
     } else undo.use(frozen);
 
     const sealing = timed("disk", () => this.#disk.seal(this.content.disk)).then((disk) =>
-      this.#save({ ...this.content, disk }),
+      this.#note({ ...this.content, disk }),
     );
     const saving = memory ? timed("memory", () => saveMemory(this.#host, this.vm, this.#record, lease.id)) : undefined;
     const [, saved] = await allOrFirstFailure([sealing, saving, this.#rack.sealAll()]);
@@ -250,6 +257,8 @@ export class Machine implements MergeTaker, AsyncDisposable {
     const traces = [...this.content.traces.slice(0, 1), trace];
     const captured = { ...this.content, memory: saved?.memory, traces };
     const next = { ...this.#record, content: saved ? captured : this.content };
+    // By itself, so that the seals stay on record if the rest is rolled back.
+    this.#catchUp();
     store.database.transaction(() => {
       store.machines.save(next);
       commit(captured);
@@ -275,9 +284,27 @@ export class Machine implements MergeTaker, AsyncDisposable {
       .catch(() => {});
   }
 
+  /** For what is about to happen. It changes nothing if it fails. */
   #save(content: Content): void {
-    this.#record = { ...this.#record, content };
-    this.#host.store.machines.save(this.#record, [...this.#disk.doubtful, ...this.#rack.doubtful]);
+    const record = { ...this.#record, content };
+    this.#host.store.machines.save(record, [...this.#disk.doubtful, ...this.#rack.doubtful]);
+    this.#record = record;
+  }
+
+  /** For what has happened, which a full disk cannot take back. Until it is saved, a crash counts as one just before it. */
+  #note(content: Content): void {
+    const { store, background } = this.#host;
+    try {
+      this.#save(content);
+    } catch {
+      this.#record = { ...this.#record, content };
+      store.machines.keepUnsaved(this.#record);
+      background.retry(`update the record of machine ${this.id}`, async () => this.#catchUp());
+    }
+  }
+
+  #catchUp(): void {
+    if (this.#host.store.machines.isUnsaved(this.id)) this.#save(this.content);
   }
 
   async #causeOfDeath(): Promise<RuntimeError> {

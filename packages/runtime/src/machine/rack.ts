@@ -35,7 +35,10 @@ export async function attachRack(host: Host, footprint: Footprint, { drives = []
 
 interface RackOwner {
   drives(): readonly Drive[];
+  /** Before a change. It changes nothing if it fails. */
   save(drives: Drive[]): void;
+  /** After a change. It never fails. */
+  note(drives: Drive[]): void;
   guest(): Promise<Guest>;
 }
 
@@ -115,7 +118,7 @@ export class Rack {
       this.#owner.drives().flatMap(({ mounts }) => mounts),
     );
     using undo = new DisposableStack();
-    this.#update(bay, { mounts: [...drive.mounts, mount] });
+    this.#owner.save(this.#changed(bay, { mounts: [...drive.mounts, mount] }));
     undo.defer(() => this.#update(bay, { mounts: drive.mounts }));
     await this.#mountInGuest(drive, mount);
     undo.move();
@@ -209,7 +212,7 @@ export class Rack {
     this.#disks.delete(bay);
     const checkout = store.checkouts.inBay(id, bay);
     // The drive is gone whatever comes of this, as on a full disk. Its checkout keeps the bay until the writes are safe.
-    this.#owner.save(this.#owner.drives().filter((drive) => drive.bay !== bay));
+    this.#owner.note(this.#owner.drives().filter((drive) => drive.bay !== bay));
     try {
       if (checkout) await salvage(store, checkout);
     } catch {
@@ -252,6 +255,10 @@ export class Rack {
   }
 
   #update(bay: number, change: Partial<Drive>): void {
-    this.#owner.save(this.#owner.drives().map((drive) => (drive.bay === bay ? { ...drive, ...change } : drive)));
+    this.#owner.note(this.#changed(bay, change));
+  }
+
+  #changed(bay: number, change: Partial<Drive>): Drive[] {
+    return this.#owner.drives().map((drive) => (drive.bay === bay ? { ...drive, ...change } : drive));
   }
 }

@@ -14,6 +14,7 @@ export interface MachineRecord {
 export class MachineRecords {
   readonly #database: Database;
   readonly #blobs: Blobs;
+  readonly #unsaved = new Map<string, MachineRecord>();
 
   constructor(database: Database, blobs: Blobs) {
     this.#database = database;
@@ -21,6 +22,8 @@ export class MachineRecords {
   }
 
   get(id: string): MachineRecord | undefined {
+    const unsaved = this.#unsaved.get(id);
+    if (unsaved) return unsaved;
     const row = this.#database.get<{ body: string }>("select body from machines where id = ?", id);
     return row && { id, ...JSON.parse(row.body) };
   }
@@ -31,6 +34,16 @@ export class MachineRecords {
       this.#database.run("insert or replace into machines values (?, ?)", id, JSON.stringify({ content, mapped }));
       this.#blobs.refer(id, [...blobsOf(content), ...mapped, ...alsoPinned], { pins: true });
     });
+    this.#unsaved.delete(id);
+  }
+
+  /** Has `get` give a record that could not be saved, until one is. Its blobs must be pinned already. */
+  keepUnsaved(record: MachineRecord): void {
+    this.#unsaved.set(record.id, record);
+  }
+
+  isUnsaved(id: string): boolean {
+    return this.#unsaved.has(id);
   }
 
   delete(id: string): void {
@@ -38,6 +51,7 @@ export class MachineRecords {
       this.#database.run("delete from machines where id = ?", id);
       this.#blobs.release(id);
     });
+    this.#unsaved.delete(id);
   }
 
   /** Deletes every other machine's record, and ends every lease. */

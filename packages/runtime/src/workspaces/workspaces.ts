@@ -29,6 +29,9 @@ const PORTS = { min: 20_000, max: 60_000 };
 const idOf = ({ location, subPath, readOnly }: Export): string =>
   hash("sha256", JSON.stringify([location, subPath, readOnly])).slice(0, 32);
 
+const marked = ({ content }: Machine, path: string, unsettled: true | undefined): WorkspaceMount[] =>
+  (content.workspaces ?? []).map((mounted) => (mounted.path === path ? { ...mounted, unsettled } : mounted));
+
 /**
  * Directories and S3 prefixes that many sandboxes mount at once, over NFS. A guest reaches an export through a port of
  * its own gateway, which exists only while it has that mounted.
@@ -90,15 +93,16 @@ export class Workspaces implements AsyncDisposable {
     do port = randomInt(PORTS.min, PORTS.max);
     while (others.some((other) => other.port === port));
     const mounted = { team, name, ...mount, port, served: this.#markOf(served) };
-    using undo = new DisposableStack();
-    machine.setWorkspaces([...others, { ...mounted, unsettled: true }]);
+    await using undo = new AsyncDisposableStack();
+    machine.saveWorkspaces([...others, { ...mounted, unsettled: true }]);
     undo.defer(() => this.#forget(machine, mount.path));
     this.#offer(machine, mounted, served);
     await this.#ask(machine, (channel) => mountNfs(channel, mount, port)).catch((cause) => {
       if (!(cause instanceof GuestError) || cause.code.startsWith("GUEST_")) throw cause;
       throw new RuntimeError("BAD_REQUEST", `Cannot mount ${name} at ${mount.path}. ${messageOf(cause)}.`, { cause });
     });
-    this.#mark(machine, mount.path, undefined);
+    undo.defer(() => this.#abandon(machine, mount.path));
+    machine.saveWorkspaces(marked(machine, mount.path, undefined));
     undo.move();
   }
 
@@ -107,9 +111,9 @@ export class Workspaces implements AsyncDisposable {
       await this.#sync(machine, path);
       return this.#abandon(machine, path);
     }
-    this.#mark(machine, path, true);
+    machine.saveWorkspaces(marked(machine, path, true));
     await this.#ask(machine, (channel) => unmount(channel, path, { lazy: false })).catch((cause) => {
-      this.#mark(machine, path, undefined);
+      machine.noteWorkspaces(marked(machine, path, undefined));
       throw codeOf(cause) === "EBUSY" ? mountInUse(path, cause) : cause;
     });
     this.#forget(machine, path);
@@ -225,15 +229,10 @@ export class Workspaces implements AsyncDisposable {
     }
   }
 
-  #mark(machine: Machine, path: string, unsettled: true | undefined): void {
-    const mounts = machine.content.workspaces ?? [];
-    machine.setWorkspaces(mounts.map((mounted) => (mounted.path === path ? { ...mounted, unsettled } : mounted)));
-  }
-
   #forget(machine: Machine, path: string): void {
     this.#offers.get(machine)?.get(path)?.[Symbol.dispose]();
     this.#offers.get(machine)?.delete(path);
-    machine.setWorkspaces((machine.content.workspaces ?? []).filter((mounted) => mounted.path !== path));
+    machine.noteWorkspaces((machine.content.workspaces ?? []).filter((mounted) => mounted.path !== path));
   }
 
   #ask(machine: Machine, request: (channel: Channel) => Promise<void>): Promise<void> {

@@ -186,3 +186,12 @@ test("creating and killing with a volume", async () => {
   await sweep(create, kill);
   await sweep(kill, create);
 });
+
+test("giving a template a name", async () => {
+  const base = await runtime.snapshots.get("base");
+  const { tags } = runtime.builds;
+  await sweep(
+    () => tags.assign("kept", base.id, ["default"]),
+    () => tags.remove("kept"),
+  );
+});

@@ -46,6 +46,15 @@ export class Background implements AsyncDisposable {
     });
   }
 
+  /** For a commit that must not fail its caller, as on a full disk. It is tried at once, even during disposal. */
+  insist(what: string, commit: () => void): void {
+    try {
+      commit();
+    } catch {
+      this.retry(what, async () => commit());
+    }
+  }
+
   every(periodMs: number, what: string, work: () => Promise<unknown> | unknown): void {
     this.run(what, async () => {
       for (;;) {

@@ -253,12 +253,11 @@ export class Builds {
     const [ended, entries] = [{ ...build, ...outcome, finishedAt }, [...log.entries, ...ending]];
     // Whoever sees the outcome must find the whole log.
     await copying?.end(entries);
-    const record = async (): Promise<void> => {
+    // On a full disk it would be under way until the next restart.
+    background.insist(`record the end of the build ${build.id}`, () => {
       this.#records.update(ended, entries);
       this.#shared?.finish(ended);
-    };
-    // On a full disk it would be under way until the next restart.
-    await record().catch(() => background.retry(`record the end of the build ${build.id}`, record));
+    });
     await this.#parts.pools.trim();
   }
 

@@ -108,8 +108,12 @@ export class Tags {
       const details = { ...draft.details, buildId: build.id, public: holders.some((held) => held.details?.public) };
       const snapshot = same ?? (await templates.publish({ ...draft, details }));
       await templates.name(snapshot, free);
-      // Within the turn, since the next one goes by it.
-      this.#records.update({ ...build, snapshotId: snapshot.id });
+      try {
+        // Within the turn, since the next one goes by it.
+        this.#records.update({ ...build, snapshotId: snapshot.id });
+      } catch {
+        // The names have moved, so a full disk must not fail the build. The record of its end has the ID too.
+      }
       await this.#parts.host.store.repository.fellows
         ?.write({ ...build, snapshotId: snapshot.id }, "building")
         .catch(() => undefined);

@@ -294,13 +294,9 @@ export class Machine implements MergeTaker, AsyncDisposable {
   /** For what has happened, which a full disk cannot take back. Until it is saved, a crash counts as one just before it. */
   #note(content: Content): void {
     const { store, background } = this.#host;
-    try {
-      this.#save(content);
-    } catch {
-      this.#record = { ...this.#record, content };
-      store.machines.keepUnsaved(this.#record);
-      background.retry(`update the record of machine ${this.id}`, async () => this.#catchUp());
-    }
+    this.#record = { ...this.#record, content };
+    store.machines.keepUnsaved(this.#record);
+    background.insist(`update the record of machine ${this.id}`, () => this.#catchUp());
   }
 
   #catchUp(): void {

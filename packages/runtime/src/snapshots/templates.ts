@@ -140,7 +140,7 @@ export class Templates {
     const template = { ...draft, ...head, durability: "captured" } as const;
     using undo = new DisposableStack();
     snapshots.insert(template);
-    undo.defer(() => snapshots.remove(template));
+    undo.defer(() => this.#removeIfNameless(template));
     await publisher.sync(head.id);
     await publisher.publish(head.id);
     undo.move();
@@ -155,20 +155,42 @@ export class Templates {
     if (!snapshots.get(id)) throw snapshotNotFound(id);
     const moving = names.filter((name) => snapshots.bindingsOf(name)[0]?.snapshotId !== id);
     using undo = new DisposableStack();
-    undo.defer(() => {
-      for (const binding of snapshots.bindingsTo(id))
-        if (!binding.published && moving.includes(binding.name)) snapshots.unbind(binding);
-      if (template.kind === "template" && snapshots.bindingsTo(id).length === 0) snapshots.remove(template);
-    });
+    undo.defer(() => this.#removeIfNameless(template));
     database.transaction(() => {
       for (const name of moving) snapshots.bind(name, id);
     });
-    await publisher.publish(id);
+    await publisher.publish(id).catch((error) => {
+      if (this.#takeBack(id, moving)) throw error;
+      // A full disk keeps the names from moving back. So they stand, and the repository hears of it later.
+      publisher.enqueue(id);
+    });
     undo.move();
   }
 
   drained(): Promise<void> {
     return this.#names.drained();
+  }
+
+  /** Unbinds those of the names that are not published, or gives false. */
+  #takeBack(id: string, names: readonly string[]): boolean {
+    const { database, snapshots } = this.#parts.host.store;
+    try {
+      database.transaction(() => {
+        for (const binding of snapshots.bindingsTo(id))
+          if (!binding.published && names.includes(binding.name)) snapshots.unbind(binding);
+      });
+      return true;
+    } catch {
+      return false;
+    }
+  }
+
+  #removeIfNameless(template: SnapshotRecord): void {
+    const { store, background } = this.#parts.host;
+    background.insist("remove a template that has no name", () => {
+      if (template.kind === "template" && store.snapshots.bindingsTo(template.id).length === 0)
+        store.snapshots.remove(template);
+    });
   }
 
   /** Makes the template unless it is current, or someone has given the name to one of their own. */

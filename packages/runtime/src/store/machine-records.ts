@@ -37,7 +37,7 @@ export class MachineRecords {
     this.#unsaved.delete(id);
   }
 
-  /** Has `get` give a record that could not be saved, until one is. Its blobs must be pinned already. */
+  /** Has `get` give a record that is not saved yet, until one is. Its blobs must be pinned already. */
   keepUnsaved(record: MachineRecord): void {
     this.#unsaved.set(record.id, record);
   }

@@ -12,7 +12,6 @@ const LONGEST = [
   "test/repository.e2e.test.ts",
   "test/lifecycle.e2e.test.ts",
   "soak/soak.e2e.test.ts",
-  "packages/runtime/test/refused-commits.e2e.test.ts",
   "test/volumes.e2e.test.ts",
   "test/serve.e2e.test.ts",
   "test/interpreter.e2e.test.ts",

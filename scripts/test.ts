@@ -11,14 +11,8 @@ const e2e = `vitest run --project e2e --maxWorkers ${cores + 1}`;
 const LAST = [
   {
     name: "crashes, full disks, teams, first use",
-    files: [
-      "test/crashes",
-      "test/full-disk",
-      "packages/runtime/test/refused-commits",
-      "packages/e2b-api/test/control/teams",
-      "packages/cli/test/first-use",
-    ],
-    needsSeconds: 170,
+    files: ["test/crashes", "test/full-disk", "packages/e2b-api/test/control/teams", "packages/cli/test/first-use"],
+    needsSeconds: 110,
   },
   {
     name: "repositories, images, examples, soak",
@@ -31,6 +25,7 @@ const LAST = [
     needsSeconds: 130,
   },
   { name: "installs, benchmarks", files: ["test/install", "test/bench"], needsSeconds: 320 },
+  { name: "refused commits", files: ["packages/runtime/test/refused-commits"], needsSeconds: 160 },
 ].map((part) => ({ ...part, files: part.files.map((file) => `${file}.e2e.test.ts`) }));
 const withoutLast = LAST.flatMap(({ files }) => files.map((file) => `--exclude ${file}`)).join(" ");
 

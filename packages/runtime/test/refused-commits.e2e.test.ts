@@ -163,6 +163,7 @@ test("a snapshot with a volume, after another change of the machine's record", a
     await runtime.sandboxes.snapshot(id, { name: "kept" });
   };
   await sweep(snapshot, () => runtime.snapshots.delete("kept"));
+  await runtime.snapshots.delete("kept");
 });
 
 test("a fork with a volume", async () => {

@@ -25,7 +25,7 @@ const LAST = [
     needsSeconds: 130,
   },
   { name: "installs, benchmarks", files: ["test/install", "test/bench"], needsSeconds: 320 },
-  { name: "refused commits", files: ["packages/runtime/test/refused-commits"], needsSeconds: 160 },
+  { name: "refused commits", files: ["packages/runtime/test/refused-commits"], needsSeconds: 220 },
 ].map((part) => ({ ...part, files: part.files.map((file) => `${file}.e2e.test.ts`) }));
 const withoutLast = LAST.flatMap(({ files }) => files.map((file) => `--exclude ${file}`)).join(" ");
 

@@ -35,6 +35,9 @@ test("the later build keeps a tag, within one millisecond and behind many others
   expect(records.hasLater("slow", "v2", "new")).toBe(false);
   expect(records.hasLater("slow", "v1", "old")).toBe(false);
   expect(records.hasLater("quick", "v1", "new")).toBe(false);
+  // A full disk kept that build from recording its snapshot.
+  expect(records.hasLater("slow", "v1", "unrecorded", "more-0")).toBe(true);
+  expect(records.hasLater("more-1", "v1", "unrecorded", "more-0")).toBe(false);
 });
 
 test("a build that ends while the disk is full is recorded once there is room", async () => {

@@ -10,6 +10,10 @@ import { seedRepository } from "../../../test/support/server.ts";
 import { diskIsFull } from "../src/errors.ts";
 import { Runtime } from "../src/runtime.ts";
 import { Database } from "../src/store/database.ts";
+import { MachineRecords } from "../src/store/machine-records.ts";
+import { openStore, type Store } from "../src/store/store.ts";
+
+vi.mock("../src/store/store.ts", { spy: true });
 
 const timeoutMs = 900_000;
 /** For an operation that waits for space. */
@@ -19,6 +23,8 @@ vi.setConfig({ testTimeout: 400_000 });
 
 const resources = new AsyncDisposableStack();
 let runtime: Runtime;
+let open: () => Promise<Runtime>;
+let store: Store;
 let id: string;
 let disk: { room: number; refused: PromiseWithResolvers<void> } | undefined;
 
@@ -46,7 +52,13 @@ beforeAll(async () => {
   await Promise.all([seedRepository(join(dataDirectory, "repository")), mkdir(shared)]);
   // rclone comes from the same place as MinIO.
   const workspaces = whyNoMinio() ? [] : [`files=${shared}`];
-  runtime = resources.use(await Runtime.open({ dataDirectory, poolSize: 0, workspaces }));
+  open = async () => {
+    const opened = await Runtime.open({ dataDirectory, poolSize: 0, workspaces });
+    store = await vi.mocked(openStore).mock.results.at(-1)?.value;
+    return opened;
+  };
+  runtime = await open();
+  resources.defer(() => runtime[Symbol.asyncDispose]());
   await runtime.volumes.create({ team: "default", name: "data", sizeMiB: 128 });
   refuseCommitsPastRoom();
 });
@@ -71,13 +83,20 @@ async function state() {
   const listing = "while read -r _ path _; do case $path in /mnt/*) echo $path; esac; done </proc/mounts";
   return {
     sandboxes: runtime.sandboxes.list().map((each) => each.state),
-    snapshots: runtime.snapshots.known("kept")?.names,
+    names: ["kept", "kept:second"].filter((name) => runtime.snapshots.known(name)),
     mounts: sandbox?.volumeMounts.map(({ path }) => path),
     guestMounts: sandbox?.state === "running" ? await sh(listing) : undefined,
   };
 }
 
-const holders = async () => (await runtime.volumes.list())[0].holders.length;
+/** The volume's document and the records on the disk come to say what the server does. */
+const settled = (label: string) =>
+  eventually(async () => {
+    const isMounted = runtime.sandboxes.find(id)?.volumeMounts[0]?.name === "data";
+    expect((await runtime.volumes.list())[0].holders, label).toHaveLength(Number(isMounted));
+    for (const row of store.database.all<{ id: string; body: string }>("select * from machines"))
+      expect(JSON.parse(row.body).content, label).toEqual(store.machines.get(row.id)?.content);
+  });
 
 let writes = 0;
 /** If the guest has the volume, checks its last write and makes the next. */
@@ -88,11 +107,14 @@ async function write(): Promise<void> {
   expect(await sh(`${read}; echo $((n + 1)) >n; sync`)).toBe(`${writes++}`);
 }
 
-/** `undo` brings back the state before the operation, which must happen wholly or be refused and change nothing. */
-async function sweep(operation: () => Promise<unknown>, undo: () => Promise<unknown>): Promise<void> {
-  const [before, holdersBefore] = [await state(), await holders()];
+/**
+ * `undo` brings back the state before the operation, which must happen wholly or be refused and change nothing. With
+ * `restarts`, the server stops before there is space again.
+ */
+async function sweep(operation: () => Promise<unknown>, undo: () => Promise<unknown>, { restarts = false } = {}) {
+  const before = await state();
   await operation();
-  const [after, holdersAfter] = [await state(), await holders()];
+  const after = await state();
   expect(after).not.toEqual(before);
   for (let room = 0, wasRefused = true; wasRefused; room++) {
     await write();
@@ -103,20 +125,22 @@ async function sweep(operation: () => Promise<unknown>, undo: () => Promise<unkn
     const own = { room, refused: Promise.withResolvers<void>() };
     disk = own;
     const outcome = Promise.allSettled([operation()]);
-    await Promise.race([outcome, own.refused.promise.then(() => setTimeout(FULL_MS))]);
-    disk = undefined;
-    const [result] = await outcome;
+    await (restarts ? outcome : Promise.race([outcome, own.refused.promise.then(() => setTimeout(FULL_MS))]));
     wasRefused = own.room < 0;
+    if (restarts) await Promise.allSettled([runtime[Symbol.asyncDispose]()]);
+    disk = undefined;
+    if (restarts) runtime = await open();
+    const [result] = await outcome;
     const label = `with room for ${room} commits`;
     expect(wasRefused || room > 0, "It commits something").toBe(true);
     if (result.status === "rejected") {
       expect(result.reason, label).toMatchObject({ code: "STORAGE_FULL" });
       expect(await state(), label).toEqual(before);
-      await eventually(async () => expect(await holders(), label).toBe(holdersBefore));
+      await settled(label);
       await operation();
     }
     expect(await state(), label).toEqual(after);
-    await eventually(async () => expect(await holders(), label).toBe(holdersAfter));
+    await settled(label);
   }
 }
 
@@ -145,6 +169,30 @@ test("mounting a volume a second time, and undoing that", async () => {
 test.skipIf(whyNoMinio())(`mounting and unmounting a workspace ${whyNoMinio() ?? ""}`, async () => {
   await sweep(() => mount("files"), unmount);
   await sweep(unmount, () => mount("files"));
+  await mount("files");
+  await sweep(
+    () => runtime.sandboxes.unmount(id, "/mnt/a", { force: true }),
+    () => mount("files"),
+    { restarts: true },
+  );
+});
+
+test.skipIf(whyNoMinio())(`a workspace in use outlasts a restart on a full disk ${whyNoMinio() ?? ""}`, async () => {
+  await mount("files");
+  await sh("cd /mnt/a; setsid sleep 9999 >/dev/null 2>&1 &");
+  // Enough to record the intent, and not that the guest refused it.
+  disk = { room: 1, refused: Promise.withResolvers() };
+  await expect(unmount()).rejects.toMatchObject({ code: "CONFLICT" });
+  await Promise.allSettled([runtime[Symbol.asyncDispose]()]);
+  disk = undefined;
+  const saving = vi.spyOn(MachineRecords.prototype, "save").mockImplementation(() => {
+    throw diskIsFull("the records", undefined);
+  });
+  runtime = await open();
+  // It waits until the new server has settled the mount.
+  await expect(unmount("/mnt/other")).rejects.toMatchObject({ code: "NOT_FOUND" });
+  saving.mockRestore();
+  expect(await state()).toMatchObject({ mounts: ["/mnt/a"], guestMounts: "/mnt/a" });
 });
 
 test("pausing and resuming with a volume", async () => {
@@ -164,6 +212,13 @@ test("a snapshot with a volume, after another change of the machine's record", a
   };
   await sweep(snapshot, () => runtime.snapshots.delete("kept"));
   await runtime.snapshots.delete("kept");
+});
+
+test("a snapshot with a volume, and a restart before its seals are on record", async () => {
+  await mount("data");
+  const remove = () => runtime.snapshots.delete("kept");
+  await sweep(() => runtime.sandboxes.snapshot(id, { name: "kept" }), remove, { restarts: true });
+  await remove();
 });
 
 test("a fork with a volume", async () => {
@@ -188,11 +243,25 @@ test("creating and killing with a volume", async () => {
   await sweep(kill, create);
 });
 
-test("giving a template a name", async () => {
+test("giving a template two names", async () => {
   const base = await runtime.snapshots.get("base");
   const { tags } = runtime.builds;
   await sweep(
-    () => tags.assign("kept", base.id, ["default"]),
+    () => tags.assign("kept", base.id, ["default", "second"]),
     () => tags.remove("kept"),
   );
+});
+
+test("names that reach the repository only in part all stand", async () => {
+  const { objects } = store.repository;
+  const put = objects.put.bind(objects);
+  const putting = vi
+    .spyOn(objects, "put")
+    .mockImplementation((key, bytes) => (key.includes("second") ? Promise.reject(new Error("down")) : put(key, bytes)));
+  await runtime.builds.tags.remove("kept");
+  await runtime.builds.tags.assign("kept", (await runtime.snapshots.get("base")).id, ["default", "second"]);
+  expect((await state()).names).toEqual(["kept", "kept:second"]);
+  expect(runtime.snapshots.known("kept:second")?.safety.published).toBe(false);
+  putting.mockRestore();
+  await eventually(() => expect(runtime.snapshots.known("kept:second")?.safety.published).toBe(true));
 });

@@ -11,6 +11,7 @@ const RETRY_MS_MAX = 10_000;
 export class Background implements AsyncDisposable {
   readonly #stop = new AbortController();
   readonly #tasks = new Set<Promise<void>>();
+  readonly #lastTries = new Set<() => void>();
   readonly #logger: Logger;
   readonly signal: AbortSignal = this.#stop.signal;
 
@@ -46,12 +47,17 @@ export class Background implements AsyncDisposable {
     });
   }
 
-  /** For a commit that must not fail its caller, as on a full disk. It is tried at once, even during disposal. */
+  /** For a commit that must not fail its caller, as on a full disk. It is tried at once, and last at disposal. */
   insist(what: string, commit: () => void): void {
     try {
       commit();
     } catch {
-      this.retry(what, async () => commit());
+      const again = (): void => {
+        commit();
+        this.#lastTries.delete(again);
+      };
+      this.#lastTries.add(again);
+      this.retry(what, async () => again());
     }
   }
 
@@ -82,6 +88,7 @@ export class Background implements AsyncDisposable {
   async [Symbol.asyncDispose](): Promise<void> {
     this.#stop.abort(new RuntimeError("SHUTTING_DOWN", "The server is shutting down. Try again when it is back."));
     while (this.#tasks.size > 0) await Promise.all(this.#tasks);
+    await Promise.allSettled([...this.#lastTries].map(async (commit) => commit()));
   }
 
   #report(what: string, error: unknown): void {

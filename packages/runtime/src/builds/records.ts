@@ -43,12 +43,13 @@ export class BuildRecords {
     return this.#select("where template = ? order by created_at desc, rowid desc limit ?", template, limit);
   }
 
-  /** Whether a build that was asked for after this one gave the tag to that snapshot. */
-  hasLater(id: string, tag: string, snapshotId: string): boolean {
+  /** Whether a build that was asked for after this one gave the tag to that snapshot, or made it with that tag. */
+  hasLater(id: string, tag: string, snapshotId: string, madeBy = ""): boolean {
     const sql = `select 1 from builds as own join builds as later on later.template = own.template
       and (later.created_at, later.rowid) > (own.created_at, own.rowid)
-      where own.id = ? and later.body ->> 'snapshotId' = ? and ? in (select value from json_each(later.body, '$.tags'))`;
-    return this.#database.get(sql, id, snapshotId, tag) !== undefined;
+      where own.id = ? and (later.body ->> 'snapshotId' = ? or later.id = ?)
+      and ? in (select value from json_each(later.body, '$.tags'))`;
+    return this.#database.get(sql, id, snapshotId, madeBy, tag) !== undefined;
   }
 
   templates(): string[] {

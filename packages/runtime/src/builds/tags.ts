@@ -135,6 +135,8 @@ export class Tags {
 
   #isHeldByLater(name: string, build: BuildInfo): boolean {
     const holder = this.#parts.catalog.known(name);
-    return holder !== undefined && this.#records.hasLater(build.id, splitName(name).tag, holder.id);
+    return (
+      holder !== undefined && this.#records.hasLater(build.id, splitName(name).tag, holder.id, holder.details?.buildId)
+    );
   }
 }

@@ -131,8 +131,8 @@ export class Machine implements MergeTaker, AsyncDisposable {
   async recover(identity: Identity): Promise<void> {
     this.#link = new AgentLink(this.vm, identity, { adopted: true });
     const disk = this.#disk.initialLayers(this.content.disk);
-    if (disk.join() !== this.content.disk.join()) this.#note({ ...this.content, disk });
     await this.#rack.recover();
+    if (disk.join() !== this.content.disk.join()) this.#note({ ...this.content, disk });
     await this.vm.resume();
     // Connecting sets its clock and thaws its disk.
     const reach = async (): Promise<void> => {

@@ -76,8 +76,11 @@ export class Rack {
 
   /** Catches the records up with the block daemon, and finishes a detach that was cut off. */
   async recover(): Promise<void> {
-    for (const { bay, layers } of this.#owner.drives()) {
-      const actual = this.#disks.get(bay)?.initialLayers(layers);
+    // All before any change of the record, which unpins the layers that no disk has claimed yet.
+    const drives = this.#owner
+      .drives()
+      .map(({ bay, layers }) => ({ bay, layers, actual: this.#disks.get(bay)?.initialLayers(layers) }));
+    for (const { bay, layers, actual } of drives) {
       if (!actual) await this.#remove(bay);
       else if (actual.join() !== layers.join()) this.#update(bay, { layers: actual });
     }

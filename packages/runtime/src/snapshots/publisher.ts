@@ -104,7 +104,9 @@ export class Publisher {
       this.#background.signal.throwIfAborted();
       const snapshot = this.#wanted(id);
       if (snapshot && snapshot.durability !== "published") await this.#publishContent(snapshot);
-      for (const binding of snapshots.bindingsTo(id)) if (!binding.published) await this.#publishBinding(binding);
+      // Side by side, so that other servers find them all even if this one cannot record that.
+      const unpublished = snapshots.bindingsTo(id).filter(({ published }) => !published);
+      await allOrFirstFailure(unpublished.map((binding) => this.#publishBinding(binding)));
     });
   }
 

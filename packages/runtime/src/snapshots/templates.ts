@@ -161,7 +161,7 @@ export class Templates {
     });
     await publisher.publish(id).catch((error) => {
       if (this.#takeBack(id, moving)) throw error;
-      // A full disk keeps the names from moving back. So they stand, and the repository hears of it later.
+      // They cannot all move back. So they all stand, and the repository hears of the rest later.
       publisher.enqueue(id);
     });
     undo.move();
@@ -171,13 +171,14 @@ export class Templates {
     return this.#names.drained();
   }
 
-  /** Unbinds those of the names that are not published, or gives false. */
+  /** Unbinds the names, or gives false if one is published already or the disk is full. */
   #takeBack(id: string, names: readonly string[]): boolean {
     const { database, snapshots } = this.#parts.host.store;
+    const bindings = snapshots.bindingsTo(id).filter(({ name }) => names.includes(name));
+    if (bindings.some(({ published }) => published)) return false;
     try {
       database.transaction(() => {
-        for (const binding of snapshots.bindingsTo(id))
-          if (!binding.published && names.includes(binding.name)) snapshots.unbind(binding);
+        for (const binding of bindings) snapshots.unbind(binding);
       });
       return true;
     } catch {

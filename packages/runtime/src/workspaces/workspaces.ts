@@ -107,16 +107,10 @@ export class Workspaces implements AsyncDisposable {
   }
 
   async unmount(machine: Machine, path: string, force: boolean): Promise<void> {
-    if (force) {
-      await this.#sync(machine, path);
-      return this.#abandon(machine, path);
-    }
     machine.saveWorkspaces(marked(machine, path, true));
-    await this.#ask(machine, (channel) => unmount(channel, path, { lazy: false })).catch((cause) => {
-      machine.noteWorkspaces(marked(machine, path, undefined));
-      throw codeOf(cause) === "EBUSY" ? mountInUse(path, cause) : cause;
-    });
-    this.#forget(machine, path);
+    if (!force) return this.#unmountIfUnused(machine, path);
+    await this.#sync(machine, path);
+    await this.#abandon(machine, path);
   }
 
   /**
@@ -215,6 +209,15 @@ export class Workspaces implements AsyncDisposable {
     });
   }
 
+  /** For a mount that is on record as unsettled. */
+  async #unmountIfUnused(machine: Machine, path: string): Promise<void> {
+    await this.#ask(machine, (channel) => unmount(channel, path, { lazy: false })).catch((cause) => {
+      machine.noteWorkspaces(marked(machine, path, undefined));
+      throw codeOf(cause) === "EBUSY" ? mountInUse(path, cause) : cause;
+    });
+    this.#forget(machine, path);
+  }
+
   async #abandon(machine: Machine, path: string): Promise<void> {
     await this.#ask(machine, (channel) => abandonNfs(channel, path)).catch(() => {});
     this.#forget(machine, path);
@@ -223,7 +226,7 @@ export class Workspaces implements AsyncDisposable {
   /** Undoes a mount that a crash cut off, and finishes such an unmount. One that has users stays. */
   async #settle(machine: Machine): Promise<void> {
     for (const { path } of (machine.content.workspaces ?? []).filter(({ unsettled }) => unsettled)) {
-      await this.unmount(machine, path, false).catch(async (error) => {
+      await this.#unmountIfUnused(machine, path).catch(async (error) => {
         if (codeOf(error) !== "CONFLICT") await this.#abandon(machine, path);
       });
     }

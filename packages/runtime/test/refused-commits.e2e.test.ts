@@ -8,7 +8,9 @@ import { eventually } from "../../../test/support/guests.ts";
 import { whyNoMinio } from "../../../test/support/minio.ts";
 import { seedRepository } from "../../../test/support/server.ts";
 import { diskIsFull } from "../src/errors.ts";
+import { keys } from "../src/repository/documents.ts";
 import { Runtime } from "../src/runtime.ts";
+import { Templates } from "../src/snapshots/templates.ts";
 import { Database } from "../src/store/database.ts";
 import { MachineRecords } from "../src/store/machine-records.ts";
 import { openStore, type Store } from "../src/store/store.ts";
@@ -264,4 +266,31 @@ test("names that reach the repository only in part all stand", async () => {
   expect(runtime.snapshots.known("kept:second")?.safety.published).toBe(false);
   putting.mockRestore();
   await eventually(() => expect(runtime.snapshots.known("kept:second")?.safety.published).toBe(true));
+});
+
+test("a restart removes a template that its server published and never named, and no other", async () => {
+  const obtaining = vi.spyOn(Templates.prototype, "obtain");
+  await runtime.sandboxes.create({ template: "base", timeoutMs });
+  const templates = obtaining.mock.contexts[0] as Templates;
+  const draft = { team: "default", recipe: "any", content: (await templates.obtain("base")).content };
+  const [nameless, named] = [await templates.publish(draft), await templates.publish(draft)];
+  await templates.name(named, ["named"]);
+  expect(store.snapshots.toBeNamed()).toEqual([nameless.id]);
+  // As if another server were about to name it.
+  const foreign = "f".repeat(nameless.id.length);
+  const { objects } = store.repository;
+  await objects.put(keys.snapshot(foreign), (await objects.get(keys.snapshot(named.id))) as Uint8Array);
+  await runtime.snapshots.get(foreign);
+
+  await runtime[Symbol.asyncDispose]();
+  runtime = await open();
+  await store.removals.drain();
+  const kept = (await store.repository.objects.list("snapshots/")).map(({ key }) => key);
+  expect([nameless.id, named.id, foreign].map((each) => kept.includes(keys.snapshot(each)))).toEqual([
+    false,
+    true,
+    true,
+  ]);
+  expect(store.snapshots.get(nameless.id)).toBeUndefined();
+  expect(store.snapshots.toBeNamed()).toEqual([]);
 });

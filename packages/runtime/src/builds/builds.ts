@@ -269,7 +269,6 @@ export class Builds {
         for (const build of interrupted) {
           const made = snapshots.ofBuild(build.id);
           const isNamed = made && snapshots.bindingsTo(made.id).length > 0;
-          if (made && !isNamed) snapshots.remove(made);
           const outcome = isNamed
             ? ({ status: "ready", snapshotId: made.id } as const)
             : ({ status: "error", failure: { message: INTERRUPTED } } as const);

@@ -11,6 +11,7 @@ import { Footprint, machineIdOf } from "../machine/footprint.ts";
 import type { Host } from "../machine/host.ts";
 import { Machine } from "../machine/machine.ts";
 import type { Publisher } from "../snapshots/publisher.ts";
+import { endNaming } from "../snapshots/templates.ts";
 import type { SandboxRecord } from "../store/sandbox-records.ts";
 import { identityOf, openLink } from "./identity.ts";
 import { recordLoss } from "./loss.ts";
@@ -108,10 +109,7 @@ export async function recover(
     await rm(join(store.directory.scratch, name), { recursive: true, force: true });
   }
   discardUnsynced(host, publisher);
-  // A build names its template only after publishing it, so these were cut off.
-  for (const snapshot of store.snapshots.unpublished()) {
-    if (snapshot.kind === "template" && snapshot.durability !== "published") store.snapshots.remove(snapshot);
-  }
+  for (const id of store.snapshots.toBeNamed()) endNaming(host, id);
 
   await allOrFirstFailure(
     running.map(async (sandbox) => {

@@ -68,6 +68,10 @@ const BASE: BuiltInTemplate = {
 export const fingerprintOf = (inputs: unknown): string =>
   createHash("sha256").update(JSON.stringify(inputs)).digest("hex");
 
+export function endNaming({ store, background }: Host, id: string): void {
+  background.insist(`remove template ${id} if it has no name`, () => store.snapshots.endNaming(id));
+}
+
 /** Makes templates of images, and publishes every template. */
 export class Templates {
   readonly #parts: Parts;
@@ -139,8 +143,8 @@ export class Templates {
     const head = { id: newId(), kind: "template", createdAt: Date.now(), offered: false } as const;
     const template = { ...draft, ...head, durability: "captured" } as const;
     using undo = new DisposableStack();
-    snapshots.insert(template);
-    undo.defer(() => this.#removeIfNameless(template));
+    snapshots.insertToBeNamed(template);
+    undo.defer(() => endNaming(host, head.id));
     await publisher.sync(head.id);
     await publisher.publish(head.id);
     undo.move();
@@ -154,8 +158,8 @@ export class Templates {
     const { id } = template;
     if (!snapshots.get(id)) throw snapshotNotFound(id);
     const moving = names.filter((name) => snapshots.bindingsOf(name)[0]?.snapshotId !== id);
-    using undo = new DisposableStack();
-    undo.defer(() => this.#removeIfNameless(template));
+    using ending = new DisposableStack();
+    ending.defer(() => endNaming(host, id));
     database.transaction(() => {
       for (const name of moving) snapshots.bind(name, id);
     });
@@ -164,7 +168,6 @@ export class Templates {
       // They cannot all move back. So they all stand, and the repository hears of the rest later.
       publisher.enqueue(id);
     });
-    undo.move();
   }
 
   drained(): Promise<void> {
@@ -184,14 +187,6 @@ export class Templates {
     } catch {
       return false;
     }
-  }
-
-  #removeIfNameless(template: SnapshotRecord): void {
-    const { store, background } = this.#parts.host;
-    background.insist("remove a template that has no name", () => {
-      if (template.kind === "template" && store.snapshots.bindingsTo(template.id).length === 0)
-        store.snapshots.remove(template);
-    });
   }
 
   /** Makes the template unless it is current, or someone has given the name to one of their own. */

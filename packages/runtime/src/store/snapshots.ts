@@ -60,6 +60,7 @@ const fromRow = (row: Row): SnapshotRecord => ({
   content: JSON.parse(row.content),
 });
 
+const NAMING = "naming:";
 const BINDING = "select name, bound_at as boundAt, snapshot_id as snapshotId, published from bindings";
 
 /** Where a snapshot's document is, once it is published. */
@@ -136,6 +137,28 @@ export class Snapshots {
         ...[snapshot.team ?? null, snapshot.details ? JSON.stringify(snapshot.details) : null],
       );
       this.#blobs.refer(id, blobsOf(content));
+    });
+  }
+
+  /** Marks it as this server's to name or remove. One that is nameless without the mark may be another's work in progress. */
+  insertToBeNamed(template: SnapshotRecord): void {
+    this.#database.transaction(() => {
+      this.insert(template);
+      this.#database.setMeta(NAMING + template.id, "");
+    });
+  }
+
+  /** The IDs that have that mark. */
+  toBeNamed(): string[] {
+    return this.#database.metaSuffixes(NAMING);
+  }
+
+  /** Takes the mark off, and removes a template that has no name. */
+  endNaming(id: string): void {
+    this.#database.transaction(() => {
+      const template = this.get(id);
+      if (template?.kind === "template" && this.bindingsTo(id).length === 0) this.remove(template);
+      this.#database.deleteMeta(NAMING + id);
     });
   }
 

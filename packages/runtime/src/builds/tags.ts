@@ -62,8 +62,7 @@ export class Tags {
       database.transaction(() => {
         for (const binding of (given ?? snapshots.namesUnder(template)).flatMap((name) => snapshots.bindingsOf(name))) {
           snapshots.unbind(binding);
-          const holder = snapshots.get(binding.snapshotId);
-          if (holder?.kind === "template" && snapshots.bindingsTo(holder.id).length === 0) snapshots.remove(holder);
+          snapshots.removeIfNameless(binding.snapshotId);
         }
       });
       await this.#parts.pools.trim();

@@ -193,10 +193,7 @@ export class Publisher {
         snapshots.markPublished(binding);
         for (const earlier of bindings.slice(bindings.findIndex(isThis) + 1)) {
           snapshots.unbind(earlier);
-          // A snapshot is still known by its ID. A template was only ever its name.
-          const replaced = snapshots.get(earlier.snapshotId);
-          if (replaced?.kind === "template" && snapshots.bindingsTo(replaced.id).length === 0)
-            snapshots.remove(replaced);
+          snapshots.removeIfNameless(earlier.snapshotId);
         }
       });
     });

@@ -156,8 +156,7 @@ export class Snapshots {
   /** Takes the mark off, and removes a template that has no name. */
   endNaming(id: string): void {
     this.#database.transaction(() => {
-      const template = this.get(id);
-      if (template?.kind === "template" && this.bindingsTo(id).length === 0) this.remove(template);
+      this.removeIfNameless(id);
       this.#database.deleteMeta(NAMING + id);
     });
   }
@@ -195,6 +194,12 @@ export class Snapshots {
       for (const binding of this.bindingsTo(snapshot.id)) this.unbind(binding);
       this.forget(snapshot.id);
     });
+  }
+
+  /** Only a template, which was only ever its name. A snapshot is still known by its ID. */
+  removeIfNameless(id: string): void {
+    const template = this.get(id);
+    if (template?.kind === "template" && this.bindingsTo(id).length === 0) this.remove(template);
   }
 
   /** Deletes only this server's record. */
